@@ -31,6 +31,8 @@ pub struct Backing {
     pub bytes: Range<usize>,
     /// Registered memory has none: it is the program's own.
     _pages: Option<Pages>,
+    /// What it adds to the bytes in use.
+    counted: usize,
     accesses: Mutex<Vec<Access>>,
 }
 
@@ -50,8 +52,21 @@ impl Backing {
     }
 
     pub fn new(device: Option<usize>, bytes: Range<usize>, pages: Option<Pages>) -> Arc<Self> {
-        counter(device).fetch_add(bytes.len(), Relaxed);
-        Arc::new(Self { device, bytes, _pages: pages, accesses: Mutex::default() })
+        let counted = bytes.len();
+        counter(device).fetch_add(counted, Relaxed);
+        Arc::new(Self { device, bytes, _pages: pages, counted, accesses: Mutex::default() })
+    }
+
+    /// Another process's memory, which takes no room here.
+    pub fn imported(device: usize, pages: Pages, size: usize) -> Arc<Self> {
+        let (device, bytes) = (Some(device), pages.start..pages.start + size);
+        Arc::new(Self {
+            device,
+            bytes,
+            _pages: Some(pages),
+            counted: 0,
+            accesses: Mutex::default(),
+        })
     }
 
     /// Records a violation unless the host knows that all work on these bytes has run.
@@ -68,7 +83,7 @@ impl Backing {
 
 impl Drop for Backing {
     fn drop(&mut self) {
-        counter(self.device).fetch_sub(self.bytes.len(), Relaxed);
+        counter(self.device).fetch_sub(self.counted, Relaxed);
     }
 }
 

@@ -79,6 +79,11 @@ impl Devices {
         self.0.get_mut(ordinal as usize).ok_or(INVALID_DEVICE)
     }
 
+    /// The ordinal of a device, if it is visible.
+    pub fn with_physical(&self, physical: usize) -> Result<usize> {
+        self.0.iter().position(|device| device.physical == physical).ok_or(INVALID_DEVICE)
+    }
+
     pub fn can_reach(&self, device: usize, owner: usize) -> bool {
         device == owner || (self.0[device].linked && self.0[owner].linked)
     }

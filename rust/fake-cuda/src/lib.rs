@@ -20,5 +20,6 @@ mod memory;
 mod pages;
 mod plugin;
 mod schedule;
+mod sharing;
 mod streams;
 mod violations;

@@ -10,6 +10,7 @@ use crate::devices::MAX_DEVICES;
 use crate::driver::Driver;
 use crate::handles::Handles;
 use crate::pages::{self, Pages};
+use crate::sharing::{Export, IpcHandle};
 use crate::violations::misuse;
 
 /// `CUmemAccess_flags`.
@@ -17,7 +18,8 @@ pub const READ: u32 = 1;
 pub const READ_WRITE: u32 = 3;
 
 pub enum Origin {
-    Plain { _addresses: Pages },
+    Plain { _addresses: Pages, has_ipc: bool, export: Option<Export> },
+    Opened { _addresses: Pages, handle: IpcHandle, opens: u64 },
     Pinned { flags: u32 },
     Registered { flags: u32 },
     Mapped { access: [u32; MAX_DEVICES] },
@@ -42,6 +44,10 @@ impl Region {
         let first = self.backing.bytes.start + (addresses.start - self.start);
         let bytes = first..first + addresses.len();
         Span { backing: self.backing.clone(), address: addresses.start, bytes, writes }
+    }
+
+    pub fn has_ipc(&self) -> bool {
+        matches!(self.origin, Origin::Plain { has_ipc: true, .. })
     }
 
     pub fn is_mapping(&self) -> bool {
@@ -124,7 +130,9 @@ impl Driver {
     fn may_touch(&self, device: usize, region: &Region, wanted: u32) -> bool {
         match (&region.origin, region.backing.device) {
             (Origin::Mapped { access }, _) => access[device] & wanted == wanted,
-            (_, Some(owner)) => owner == device || self.devices.0[device].peers[owner],
+            (_, Some(_)) => {
+                region.context == device || self.devices.0[device].peers[region.context]
+            }
             (_, None) => true,
         }
     }

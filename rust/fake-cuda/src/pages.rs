@@ -4,6 +4,7 @@
 //! names a newer allocation, and is never mistaken for pageable memory.
 
 use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsRawFd, FromRawFd};
@@ -21,11 +22,7 @@ const DIRT_SIZE: usize = 16 << 20;
 
 /// Fresh memory is private views of this one file: dirty, yet free until it is written.
 static DIRT: LazyLock<File> = LazyLock::new(|| {
-    // SAFETY: the name ends in NUL.
-    let fd = unsafe { libc::memfd_create(c"fake-cuda".as_ptr(), libc::MFD_CLOEXEC) };
-    assert!(fd >= 0, "memfd_create failed");
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    let mut file = unsafe { File::from_raw_fd(fd) };
+    let mut file = memory_file("fake-cuda").expect("memfd_create failed");
     file.write_all(&vec![DIRT_BYTE; DIRT_SIZE]).expect("no memory for a memfd");
     file
 });
@@ -52,14 +49,17 @@ impl Pages {
         let pages = Self::take(len, true)?;
         for offset in (0..len).step_by(DIRT_SIZE) {
             let (at, len) = (pages.start + offset, DIRT_SIZE.min(len - offset));
-            let flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
             // SAFETY: the range lies within `pages`, which nothing uses yet.
-            unsafe {
-                map(at, len, READ_WRITE, flags, DIRT.as_raw_fd())?;
-                libc::madvise(at as _, len, libc::MADV_DONTFORK);
-            }
+            unsafe { map_file(at, len, MAP_PRIVATE, &DIRT) }?;
         }
         Ok(pages)
+    }
+
+    /// The bytes of `file`. They keep it open, with its lock, and a forked child lacks them.
+    pub fn shared(file: &File, len: usize) -> Result<Self> {
+        let pages = Self::take(len, true)?;
+        // SAFETY: the range lies within `pages`, which nothing uses yet.
+        unsafe { map_file(pages.start, len, MAP_SHARED, file) }.and(Ok(pages))
     }
 
     fn take(len: usize, readable: bool) -> Result<Self> {
@@ -92,6 +92,28 @@ pub fn is_ours(address: usize) -> bool {
 pub fn shared_with_children<const N: usize>() -> &'static [AtomicU8; N] {
     // SAFETY: the mapping is new, zeroed, `N` bytes long and never unmapped.
     unsafe { &*(map(0, N, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1).unwrap() as *const _) }
+}
+
+pub fn memory_file(name: &str) -> Result<File> {
+    let name = CString::new(name).or(Err(INVALID_VALUE))?;
+    // SAFETY: the name ends in NUL.
+    let fd = unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) };
+    ensure(fd >= 0, OUT_OF_MEMORY)?;
+    // SAFETY: the descriptor is new, and nothing else owns it.
+    Ok(unsafe { File::from_raw_fd(fd) })
+}
+
+/// Puts a view of `file`, which a forked child lacks, in place of a range.
+///
+/// # Safety
+/// The caller must own the range.
+pub unsafe fn map_file(at: usize, len: usize, sharing: i32, file: &File) -> Result {
+    // SAFETY: the caller's promise.
+    unsafe {
+        map(at, len, READ_WRITE, sharing | MAP_FIXED | MAP_NORESERVE, file.as_raw_fd())?;
+        libc::madvise(at as _, len, libc::MADV_DONTFORK);
+    }
+    Ok(())
 }
 
 /// # Safety

@@ -11,12 +11,18 @@ use crate::pages::{self, Pages};
 const ALIGNMENT: usize = 256;
 const PINNED_CAPACITY: usize = 256 << 30;
 
-pub fn allocate(d: &mut Driver, size: usize) -> Result<usize> {
+/// Fresh addresses for device memory, and the first of them.
+pub fn device_addresses(size: usize) -> Result<(usize, Pages)> {
+    let addresses = Pages::forbidden(ALIGNMENT + size)?;
+    Ok((addresses.start + ALIGNMENT, addresses))
+}
+
+pub fn allocate(d: &mut Driver, size: usize, has_ipc: bool) -> Result<usize> {
     let device = d.devices.current()?;
     let backing = Backing::allocate(Some(device), size, d.devices.0[device].memory)?;
-    let addresses = Pages::forbidden(ALIGNMENT + size)?;
-    let start = addresses.start + ALIGNMENT;
-    d.add_region(start, backing, Origin::Plain { _addresses: addresses }).and(Ok(start))
+    let (start, addresses) = device_addresses(size)?;
+    let origin = Origin::Plain { _addresses: addresses, has_ipc, export: None };
+    d.add_region(start, backing, origin).and(Ok(start))
 }
 
 fn allocate_pinned(d: &mut Driver, size: usize, flags: u32) -> Result<usize> {
@@ -56,7 +62,7 @@ api! { d needs Context;
 
 api! { d needs NoCapture;
     fn cuMemAlloc_v2(pointer: Out<usize>, size: usize) {
-        pointer.set(allocate(d, size)?)
+        pointer.set(allocate(d, size, true)?)
     }
 
     fn cuMemFree_v2(pointer: usize) {
@@ -103,7 +109,7 @@ api! { d needs Init;
             4 if device.is_none() => value.set(pointer),        // host pointer
             8 => int.set(0),                                    // is managed
             9 => int.set(device.unwrap_or(region.context) as u32),
-            10 => int.set(matches!(region.origin, Origin::Plain { .. }).into()), // has legacy IPC
+            10 => int.set(region.has_ipc().into()),
             11 => value.set(region.start),
             12 => value.set(bytes.len()),
             _ => Err(INVALID_VALUE),

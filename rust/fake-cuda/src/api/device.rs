@@ -32,6 +32,17 @@ fn attribute(device: &Device, attribute: i32) -> Result<i32> {
     })
 }
 
+/// Reads `domain:bus:device.function`, in which the domain or the function may be left out.
+fn pci_address(id: &str) -> Option<[usize; 4]> {
+    let numbers = id.split([':', '.']).map(|part| usize::from_str_radix(part, 16).ok());
+    match (&numbers.collect::<Option<Vec<_>>>()?[..], id.matches(':').count()) {
+        (&[domain, bus, device, function], 2) => Some([domain, bus, device, function]),
+        (&[domain, bus, device], 2) => Some([domain, bus, device, 0]),
+        (&[bus, device, function], 1) => Some([0, bus, device, function]),
+        _ => None,
+    }
+}
+
 api! { d needs Init;
     fn cuDeviceGetCount(count: Out<i32>) {
         count.set(d.devices.0.len() as i32)
@@ -45,6 +56,25 @@ api! { d needs Init;
     fn cuDeviceGetName(name: Out<u8>, room: i32, device: i32) {
         d.devices.get(device)?;
         name.set_text("Stand-in GPU", room.max(0) as usize)
+    }
+
+    fn cuDeviceGetPCIBusId(id: Out<u8>, room: i32, device: i32) {
+        let bus = d.devices.get(device)?.physical + 1;
+        id.set_text(&format!("0000:{bus:02x}:00.0"), room.max(0) as usize)
+    }
+
+    fn cuDeviceGetByPCIBusId(device: Out<i32>, id: Text) {
+        let physical = match pci_address(id.get()?).ok_or(INVALID_VALUE)? {
+            [0, bus, 0, 0] if bus > 0 => bus - 1,
+            _ => return Err(INVALID_DEVICE),
+        };
+        device.set(d.devices.with_physical(physical)? as i32)
+    }
+
+    fn cuDeviceGetUuid_v2(uuid: Out<[u8; 16]>, device: i32) {
+        let mut bytes = *b"Stand-in GPU\0\0\0\0";
+        bytes[15] = d.devices.get(device)?.physical as u8;
+        uuid.set(bytes)
     }
 
     fn cuDeviceTotalMem_v2(bytes: Out<usize>, device: i32) {

@@ -6,6 +6,7 @@ mod copy;
 mod device;
 mod event;
 mod graph;
+mod ipc;
 pub mod library;
 mod paging;
 mod stream;

@@ -78,7 +78,7 @@ api! { d needs Context;
     fn cuModuleGetGlobal_v2(pointer: Out<usize>, size: Out<usize>, module: Handle, name: Text) {
         let (name, Module { cubin, globals }) = (name.get()?, d.kernels.modules.get(module)?);
         let bytes = *cubin.symbol_sizes.get(name).ok_or(NOT_FOUND)?;
-        let address = globals.get(name).copied().map_or_else(|| allocate(d, bytes.max(1)), Ok)?;
+        let address = globals.get(name).copied().map_or_else(|| allocate(d, bytes.max(1), false), Ok)?;
         d.kernels.modules.get(module)?.globals.insert(name.to_owned(), address);
         pointer.offer(address);
         size.offer(bytes);

@@ -6,11 +6,6 @@ api! { d needs Init;
     fn cudaGetDeviceCount(count: Out<i32>) {
         count.set(d.devices.0.len() as i32)
     }
-
-    fn cuDeviceGetPCIBusId(id: Out<u8>, room: i32, device: i32) {
-        let bus = d.devices.get(device)?.physical + 1;
-        id.set_text(&format!("0000:{bus:02x}:00.0"), room.max(0) as usize)
-    }
 }
 
 api! { _d needs Nothing;

@@ -27,10 +27,10 @@ api! { _d needs Init;
 api! { d needs Init;
     fn cuMemAllocFromPoolAsync(pointer: Out<usize>, size: usize, _pool: Handle, stream: Handle) {
         let earlier = d.stream_clock(stream)?;
-        pointer.set(allocate(d, size).or_else(|_| {
+        pointer.set(allocate(d, size, false).or_else(|_| {
             // Frees that are queued on the stream may make room.
             d.schedule.advance(&earlier);
-            allocate(d, size)
+            allocate(d, size, false)
         })?)
     }
 
