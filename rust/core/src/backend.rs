@@ -123,6 +123,21 @@ pub trait Backend: Send + Sync {
         self.free_segment(block)
     }
 
+    /// Sets every bit of a new debug block, which makes its floats NaN, and waits for that.
+    fn poison(&self, _block: Span) -> Result<(), NativeError> {
+        Ok(())
+    }
+
+    /// Takes a segment of `size` bytes that other processes can map.
+    fn alloc_shared(&self, _size: usize) -> Result<usize, NativeError> {
+        Err(unsupported())
+    }
+
+    /// Returns what `alloc_shared` took. In a forked child, the parent keeps the memory.
+    fn free_shared(&self, _segment: Span) -> Result<(), NativeError> {
+        Err(unsupported())
+    }
+
     /// What to do when memory has run out, if others than the pools, which have `reserved` bytes,
     /// hold much of it.
     fn advice(&self, _reserved: usize) -> Option<String> {

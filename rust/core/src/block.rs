@@ -3,9 +3,9 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use crate::Event;
 use crate::heap::RunId;
 use crate::lanes::{Lane, Lanes};
+use crate::{Client, Event};
 
 pub(crate) type BlockId = usize;
 
@@ -23,6 +23,8 @@ pub(crate) enum HoldKind {
     Owner = 1,
     Reader = 3,
     Writer = 5,
+    /// An export for a captured graph.
+    Graph = 7,
 }
 
 impl Hold {
@@ -60,17 +62,59 @@ pub enum Target<'a> {
     Held(&'a Hold),
 }
 
-/// A description of one block in use.
-#[derive(Clone, Debug)]
+/// What is known of where a block came from.
+#[derive(Clone, Debug, Default)]
+pub struct Label {
+    /// The text that the caller gave it.
+    pub tag: Option<Arc<str>>,
+    /// The place in the program that asked for it.
+    pub site: Option<Arc<str>>,
+}
+
+/// Keeps foreign memory alive. It is dropped with no lock held, once the device has finished.
+pub type Keeper = Box<dyn Send>;
+
+/// Where a block is in its life.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum BlockState {
+    /// Under either lock.
+    InUse,
+    /// Foreign memory under either lock.
+    Adopted,
+    /// Released, but the device may still be working on it.
+    Pending,
+    /// Ready for reuse: a block that is kept whole, or a run of wholly free pages.
+    #[default]
+    Cached,
+    /// Given up by a reset.
+    Released,
+}
+
+/// A description of one block.
+#[derive(Clone, Debug, Default)]
 pub struct BlockInfo {
-    /// The bytes asked for.
+    /// Tells it from the pool's other blocks at this time. A run of free pages has none.
+    pub id: Option<usize>,
+    /// Its address.
+    pub addr: usize,
+    /// The bytes asked for or, once it is released, those that it has.
     pub nbytes: usize,
+    /// Where it is in its life.
+    pub state: BlockState,
+    /// Who has its first hold, if that is still out.
+    pub owner: Option<Client>,
     /// The number of exports.
     pub exports: u32,
+    /// How many of the exports are those of graphs.
+    pub graphs: u32,
     /// How many user locks are nested on it.
     pub user_locks: u64,
-    /// The label that the caller gave it.
-    pub tag: Option<Arc<str>>,
+    /// How many of the user locks are those of open scopes.
+    pub scopes: u32,
+    /// Where it came from.
+    pub label: Label,
+    /// The call site of its latest user lock.
+    pub locked_at: Option<Arc<str>>,
 }
 
 /// The record of a block that is in use, on a quick list or waiting for a fence.
@@ -79,7 +123,7 @@ pub(crate) struct Block {
     pub addr: usize,
     /// The bytes asked for.
     pub requested: usize,
-    /// The request rounded up to the step: what the counters show.
+    /// The request rounded up to the step: what the counters show. For foreign memory, 0.
     pub rounded: usize,
     /// Its place in the heap. Debug blocks and blocks of no bytes have none.
     pub run: Option<RunId>,
@@ -93,6 +137,9 @@ pub(crate) struct Block {
     pub order: u64,
     /// Whether the hold that `alloc` gave is still out.
     pub owned: bool,
+    pub client: Client,
+    /// Whether other processes can map it.
+    pub shared: bool,
     pub frozen: bool,
     pub exports: u32,
     /// How many of the exports may write.
@@ -104,7 +151,13 @@ pub(crate) struct Block {
 /// What few blocks have.
 #[derive(Default)]
 pub(crate) struct Extra {
-    pub tag: Option<Arc<str>>,
+    pub label: Label,
+    /// Its id for the observer, once that has been told of it.
+    pub announced: Option<u64>,
+    pub locked_at: Option<Arc<str>>,
+    pub graphs: u32,
+    pub scopes: u32,
+    pub keeper: Option<Keeper>,
     /// The end of a copy for which the host has to wait.
     pub pending: Option<Arc<dyn Event>>,
 }
@@ -116,8 +169,12 @@ impl Block {
         (self.uses.trailing_zeros() % Lanes::BITS) as Lane
     }
 
-    pub fn tag(&self) -> Option<Arc<str>> {
-        self.extra.as_ref()?.tag.clone()
+    pub fn extra(&mut self) -> &mut Extra {
+        self.extra.get_or_insert_default()
+    }
+
+    pub fn is_foreign(&self) -> bool {
+        self.rounded == 0 && self.addr != 0
     }
 
     pub fn has_manager_lock(&self) -> bool {
@@ -128,12 +185,21 @@ impl Block {
         self.has_manager_lock() || self.user_locks != 0
     }
 
-    pub fn info(&self) -> BlockInfo {
+    /// Describes a block that is in use.
+    pub fn info(&self, id: BlockId) -> BlockInfo {
+        let extra = self.extra.as_deref();
         BlockInfo {
+            id: Some(id),
+            addr: self.addr,
             nbytes: self.requested,
+            state: if self.is_foreign() { BlockState::Adopted } else { BlockState::InUse },
+            owner: self.owned.then_some(self.client),
             exports: self.exports,
+            graphs: extra.map_or(0, |extra| extra.graphs),
             user_locks: self.user_locks,
-            tag: self.tag(),
+            scopes: extra.map_or(0, |extra| extra.scopes),
+            label: extra.map(|extra| extra.label.clone()).unwrap_or_default(),
+            locked_at: extra.and_then(|extra| extra.locked_at.clone()),
         }
     }
 }

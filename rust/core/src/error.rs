@@ -18,8 +18,11 @@ pub enum Error {
     /// The address is not the start of a block in use.
     #[error("{0:#x} is not the start of a block that is in use in this pool")]
     UnknownPointer(usize),
+    /// The address is the start of a block already.
+    #[error("cannot adopt the memory at {0:#x}: it is a block of this pool already")]
+    AlreadyListed(usize),
     /// An unlock came without a lock.
-    #[error("cannot unlock the block at {0:#x}: it has no user lock")]
+    #[error("cannot unlock the block at {0:#x}: it has no user lock, or only that of a scope")]
     NotLocked(usize),
     /// The pool's memory belongs to a driver in the parent process.
     #[error(
@@ -42,6 +45,8 @@ pub enum Writer {
     Export,
     /// The holder of a user lock.
     UserLock,
+    /// The owner of foreign memory, or another process.
+    Foreign,
 }
 
 /// What stood in the way of a request.
@@ -76,12 +81,16 @@ pub struct OutOfMemory {
     pub device: String,
     /// The bytes asked for.
     pub requested: usize,
+    /// The pool's limit.
+    pub limit: Option<usize>,
     /// What stood in the way.
     pub obstacle: Obstacle,
     /// The counters at the time.
     pub stats: Stats,
     /// The largest blocks in use, once [`Pool::explain`](crate::Pool::explain) has listed them.
     pub largest: Vec<BlockInfo>,
+    /// The bytes of the blocks that have exports, likewise.
+    pub exported_bytes: usize,
     /// What the backend advises, likewise.
     pub advice: Option<String>,
 }
@@ -113,13 +122,19 @@ impl fmt::Display for OutOfMemory {
                 ""
             }
         };
-        writeln!(
-            f,
-            "{} is held by {} buffer(s); the pool has reserved {}.",
-            size(stats.lock_bytes),
-            stats.lock_buffers,
-            size(stats.reserved_bytes)
-        )?;
+        let plural = if stats.lock_buffers == 1 { "" } else { "s" };
+        write!(f, "{} is held by {} buffer{plural}", size(stats.lock_bytes), stats.lock_buffers)?;
+        if self.exported_bytes != 0 {
+            write!(f, ", {} of it through exports", size(self.exported_bytes))?;
+        }
+        match stats.alloc_bytes - stats.lock_bytes {
+            0 => f.write_str("; the cache is empty")?,
+            cached => write!(f, "; {} is cached", size(cached))?,
+        }
+        match stats.reserved_bytes - stats.alloc_bytes {
+            0 => writeln!(f, ".")?,
+            gaps => writeln!(f, ", and {} is free in partly used pages.", size(gaps))?,
+        }
         if !self.largest.is_empty() {
             let blocks: Vec<_> = self.largest.iter().map(describe).collect();
             writeln!(f, "Largest: {}.", blocks.join(", "))?;
@@ -133,7 +148,7 @@ impl fmt::Display for OutOfMemory {
 
 fn describe(block: &BlockInfo) -> String {
     let mut text = size(block.nbytes).to_string();
-    if let Some(tag) = &block.tag {
+    if let Some(tag) = &block.label.tag {
         text += &format!(" {tag:?}");
     }
     if block.exports > 0 {
@@ -141,6 +156,9 @@ fn describe(block: &BlockInfo) -> String {
     }
     if block.user_locks > 0 {
         text += " (user lock)";
+    }
+    if let Some(site) = &block.label.site {
+        text += &format!(" from {site}");
     }
     text
 }

@@ -2,12 +2,15 @@
 //! which released a block may not make. It starts when it is first needed.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::{Pool, registry};
+
+/// How often a dropped pool tries again to return its memory.
+const RETRY: Duration = Duration::from_secs(1);
 
 /// Starts threads that take no signal: the program may have blocked one in order to wait for it.
 pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
@@ -21,6 +24,7 @@ pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
 pub(crate) fn wake() {
     let mut registry = registry::lock();
     match &registry.janitor {
+        Some(janitor) if janitor.id() == thread::current().id() => {}
         Some(janitor) => janitor.unpark(),
         None => {
             let spawned =
@@ -43,7 +47,9 @@ fn run() {
         let orphans = mem::take(&mut registry::lock().orphans);
         drop(orphans);
         let visits = registry::pools().into_iter().filter_map(|pool| pool.tend(Instant::now()));
-        match visits.min() {
+        let next = visits.min();
+        let retry = (!registry::lock().orphans.is_empty()).then(|| Instant::now() + RETRY);
+        match next.into_iter().chain(retry).min() {
             Some(next) => thread::park_timeout(next.saturating_duration_since(Instant::now())),
             None => thread::park(),
         }

@@ -195,7 +195,7 @@ impl Model {
             }
             Op::Lock(block) => {
                 let block = &mut self.blocks[block.index(count)];
-                pool.lock(Target::Addr(block.bytes.start)).unwrap();
+                pool.lock(Target::Addr(block.bytes.start), None).unwrap();
                 block.user_locks += 1;
             }
             Op::Unlock(block) => match &self.blocks[block.index(count)] {

@@ -125,7 +125,7 @@ fn a_dropped_pool_keeps_the_memory_of_a_locked_block() {
     let pool = mock.pool(|_| {});
     let [locked, other] = [100, 8 * MIB].map(|size| alloc(&pool, size));
     let addr = locked.addr();
-    pool.lock(Target::Held(&locked)).unwrap();
+    pool.lock(Target::Held(&locked), None).unwrap();
     [locked, other].into_iter().for_each(|hold| drop(pool.release(hold)));
     drop(pool);
     eventually(|| mock.device().used() == PAGE);

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Heap, Kind, RunId, VACANT_SHELF, shelves_of};
+use super::{Heap, INHERITED_SHELF, Kind, RunId, SHARED_SHELF, Sharing, VACANT_SHELF, shelves_of};
 use crate::{ALIGN, PAGE};
 
 impl Heap {
@@ -43,8 +43,12 @@ impl Heap {
         for shelf in 0..self.bins.shelves() {
             for id in self.bins.from(shelf, 0) {
                 assert!(listed.remove(&id), "a stale index");
-                match self.run(id).kind {
-                    Kind::Free(lane) => assert!(shelves_of(lane.into()).contains(&shelf)),
+                match (self.run(id).kind, self.run(id).sharing) {
+                    (Kind::Free(lane), Sharing::Private) => {
+                        assert!(shelves_of(lane.into()).contains(&shelf))
+                    }
+                    (Kind::CLEAN, Sharing::Shared) => assert_eq!(shelf, SHARED_SHELF),
+                    (Kind::CLEAN, Sharing::Inherited) => assert_eq!(shelf, INHERITED_SHELF),
                     _ => assert_eq!(shelf, VACANT_SHELF),
                 }
             }

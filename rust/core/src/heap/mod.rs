@@ -38,20 +38,33 @@ impl Kind {
     }
 }
 
+/// Who may have the memory of a region. All but the private ones are segments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    Private,
+    /// Other processes can map it.
+    Shared,
+    /// It is the parent's shared memory. A forked child only ever unmaps it.
+    Inherited,
+}
+
 const VACANT_SHELF: usize = 0;
+const SHARED_SHELF: usize = 1;
+const INHERITED_SHELF: usize = 2;
 
 /// A lane's two shelves. The second has the free runs that are better left whole: those that can
 /// grow into the vacant pages after them, and those in segments of several pages, which one small
 /// block would pin.
 #[inline]
 fn shelves_of(lane: Lane) -> [usize; 2] {
-    [2 * lane + 1, 2 * lane + 2]
+    [2 * lane + 3, 2 * lane + 4]
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Run {
     span: Span,
     kind: Kind,
+    sharing: Sharing,
     /// If it is free on a stream's lane, the release clock when its latest part was released.
     order: u64,
     region: u32,
@@ -122,6 +135,35 @@ impl Heap {
         Some(id)
     }
 
+    /// Likewise from the shared segments.
+    pub fn take_shared(&mut self, size: usize) -> Option<RunId> {
+        let id = self.bins.find(SHARED_SHELF, size, usize::MAX)?;
+        self.take_front(id, size);
+        Some(id)
+    }
+
+    pub fn is_shared(&self, id: RunId) -> bool {
+        self.run(id).sharing != Sharing::Private
+    }
+
+    /// Whether a run's region is a reserved range, and not a segment.
+    #[inline]
+    pub fn is_paged(&self, id: RunId) -> bool {
+        self.paged && !self.is_shared(id)
+    }
+
+    /// Stops allocating from the shared segments that there are now.
+    pub fn disown_shared(&mut self) {
+        self.runs
+            .iter_mut()
+            .filter(|(_, run)| run.sharing == Sharing::Shared)
+            .for_each(|(_, run)| run.sharing = Sharing::Inherited);
+        for id in self.bins.from(SHARED_SHELF, 0).collect::<Vec<_>>() {
+            self.unlist(id);
+            self.list(id, Kind::CLEAN);
+        }
+    }
+
     /// Frees a block that was released at `tick` on the idle clock and `order` on the release one.
     #[inline]
     pub fn give(&mut self, id: RunId, lane: Lane, order: u64, tick: u32) {
@@ -172,11 +214,13 @@ impl Heap {
     }
 
     /// Adds a region, and returns the one run that covers it.
-    pub fn add_region(&mut self, span: Span) -> RunId {
+    pub fn add_region(&mut self, span: Span, shared: bool) -> RunId {
         let region = self.regions.insert(Region { span, last_used: vec![] }) as u32;
-        let (kind, order) = (Kind::Taken, 0);
-        let id = self.runs.insert(Run { span, kind, order, region, before: None, after: None });
-        self.put_back(id as RunId, if self.paged { Kind::Vacant } else { Kind::CLEAN })
+        let sharing = if shared { Sharing::Shared } else { Sharing::Private };
+        let (kind, order, before, after) = (Kind::Taken, 0, None, None);
+        let id =
+            self.runs.insert(Run { span, kind, sharing, order, region, before, after }) as RunId;
+        self.put_back(id, if self.is_paged(id) { Kind::Vacant } else { Kind::CLEAN })
     }
 
     /// Takes the first `size` bytes of a listed run, under the same id.
@@ -255,9 +299,13 @@ impl Heap {
         } else {
             self.regions[run.region as usize].span.size > PAGE
         };
-        let shelf = match kind {
-            Kind::Free(lane) => shelves_of(lane.into())[usize::from(better_left_whole)],
-            _ => VACANT_SHELF,
+        let shelf = match (kind, run.sharing) {
+            (Kind::Free(lane), Sharing::Private) => {
+                shelves_of(lane.into())[usize::from(better_left_whole)]
+            }
+            (_, Sharing::Private) => VACANT_SHELF,
+            (_, Sharing::Shared) => SHARED_SHELF,
+            (_, Sharing::Inherited) => INHERITED_SHELF,
         };
         self.bins.insert(shelf, id, run.span.size);
         self.run_mut(id).kind = kind;
@@ -281,7 +329,7 @@ impl Heap {
     fn returnable(&self, id: RunId) -> Span {
         let Run { span, kind, before, after, .. } = *self.run(id);
         match kind {
-            Kind::Free(_) if self.paged => {
+            Kind::Free(_) if self.is_paged(id) => {
                 let addr = span.addr.next_multiple_of(PAGE);
                 Span { addr, size: (span.end() / PAGE * PAGE).saturating_sub(addr) }
             }

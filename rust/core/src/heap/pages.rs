@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::iter;
 
-use super::{Heap, Kind, Run, RunId, VACANT_SHELF};
+use super::{Heap, INHERITED_SHELF, Kind, Run, RunId, SHARED_SHELF, VACANT_SHELF};
 use crate::lanes::{CLEAN, Lane};
 use crate::{PAGE, Span};
 
@@ -53,19 +53,30 @@ impl Heap {
         })
     }
 
+    /// The clean runs that are long enough to hold a page.
+    fn long_clean_runs(&self) -> impl Iterator<Item = RunId> {
+        let shared = [SHARED_SHELF, INHERITED_SHELF].map(|shelf| self.bins.from(shelf, PAGE));
+        self.free_runs(CLEAN, PAGE).chain(shared.into_iter().flatten())
+    }
+
+    /// The runs of wholly free pages, clean or not.
+    pub fn free_pages(&self) -> impl Iterator<Item = Span> {
+        self.runs.iter().map(|(run, _)| self.returnable(run as RunId)).filter(|span| span.size != 0)
+    }
+
     /// The bytes that the backend could take back now.
     pub fn clean_returnable_bytes(&self) -> usize {
-        self.free_runs(CLEAN, PAGE).map(|run| self.returnable(run).size).sum()
+        self.long_clean_runs().map(|run| self.returnable(run).size).sum()
     }
 
     /// Claims clean pages until `budget` bytes are reached, among those last used before `tick`.
     pub fn claim_free_pages(&mut self, mut budget: usize, tick: u32) -> Vec<Claim> {
-        let mut runs: Vec<_> = self.free_runs(CLEAN, PAGE).collect();
+        let mut runs: Vec<_> = self.long_clean_runs().collect();
         // Best fit reaches the far end of the largest run last, so pages go from there. A segment
         // goes whole: the smallest that meets the budget, or else the largest first.
         runs.sort_by_key(|&run| {
             let size = self.returnable(run).size;
-            let enough = !self.paged && size >= budget;
+            let enough = !self.is_paged(run) && size >= budget;
             (if enough { size } else { usize::MAX }, Reverse(size))
         });
         let mut claims = vec![];
@@ -74,7 +85,7 @@ impl Heap {
                 if budget == 0 {
                     return claims;
                 }
-                if self.paged && span.size > budget {
+                if self.is_paged(run) && span.size > budget {
                     let size = budget.next_multiple_of(PAGE);
                     span = Span { addr: span.end() - size, size };
                 }
@@ -100,7 +111,7 @@ impl Heap {
                 _ => parts.push(Span { addr, size: PAGE }),
             }
         }
-        parts.retain(|&part| self.paged || part == whole);
+        parts.retain(|&part| self.is_paged(run) || part == whole);
         parts
     }
 
@@ -137,7 +148,7 @@ impl Heap {
             self.put_back(claim.run, claim.kind);
             return;
         }
-        if !self.paged {
+        if !self.is_paged(claim.run) {
             self.remove_region(claim.run);
             return;
         }

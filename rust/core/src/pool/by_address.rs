@@ -40,7 +40,10 @@ impl Pool {
             return None;
         }
         let state = self.state.lock();
-        let id = state.find(Target::Addr(addr)).ok().filter(|&id| state.blocks[id].owned)?;
+        let id = state.find(Target::Addr(addr)).ok()?;
+        if !state.blocks[id].owned || state.blocks[id].is_foreign() {
+            return None;
+        }
         Some((state, id))
     }
 

@@ -54,7 +54,7 @@ impl Pool {
 
     /// Sets what `pending` gives.
     pub fn set_pending(&self, hold: &Hold, event: Arc<dyn Event>) {
-        self.state.lock().blocks[hold.id()].extra.get_or_insert_default().pending = Some(event);
+        self.state.lock().blocks[hold.id()].extra().pending = Some(event);
     }
 
     /// Takes the chance to fence a stream that is known to be alive, if memory waits for it.

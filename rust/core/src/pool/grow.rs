@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::{Allocation, Pool};
 use crate::heap::{Claim, Kind, Search};
-use crate::state::Request;
-use crate::{Error, Hold, NativeError, Obstacle, OutOfMemory, PAGE, Span, Stream, sync};
+use crate::request::Admitted;
+use crate::{Error, Hold, NativeError, Obstacle, OutOfMemory, PAGE, Request, Span, Stream, sync};
 
 /// The most addresses that a pool reserves at a time, unless one request needs more.
 const MAX_RANGE: usize = 256 << 30;
@@ -25,27 +25,27 @@ impl Pool {
     /// once more.
     pub fn alloc_or_wait(
         &self,
-        nbytes: usize,
+        request: Request,
         stream: Option<&Stream>,
         patience: Duration,
     ) -> Result<Allocation, Error> {
-        self.awaiting_release(|| match self.alloc(nbytes, stream) {
+        self.awaiting_release(|| match self.alloc(request, stream) {
             Err(Error::OutOfMemory(error)) if error.obstacle.may_pass() => {
                 thread::park_timeout(patience);
-                self.alloc(nbytes, stream)
+                self.alloc(request, stream)
             }
             done => done,
         })
     }
 
     /// Like `alloc_warm`, but gives other threads some time to release a block that fits.
-    pub fn alloc_warm_within(&self, nbytes: usize, patience: Duration) -> Option<Hold> {
+    pub fn alloc_warm_within(&self, request: Request, patience: Duration) -> Option<Hold> {
         let start = Instant::now();
-        while self.stats().lock_bytes >= nbytes
+        while self.stats().lock_bytes >= request.nbytes
             && let Some(left) = patience.checked_sub(start.elapsed())
         {
             let found = self.awaiting_release(|| {
-                let found = self.alloc_warm(nbytes, None);
+                let found = self.alloc_warm(request, None);
                 if found.is_none() {
                     thread::park_timeout(left);
                 }
@@ -70,15 +70,16 @@ impl Pool {
     #[cold]
     pub(super) fn alloc_cold(
         &self,
-        nbytes: usize,
+        asked: Request,
         stream: Option<&Stream>,
     ) -> Result<Allocation, Error> {
         self.usable()?;
         self.check_capture(stream)?;
-        if nbytes == 0 {
+        if asked.nbytes == 0 {
             return Ok(self.state.lock().alloc_empty().into());
         }
-        let result = self.admit(nbytes).and_then(|request| self.serve(request, stream));
+        self.glance_at_loans();
+        let result = self.admit(asked).and_then(|request| self.serve(request, stream));
         if let Ok(block) = &result {
             self.state.lock().join_capture(block.hold.id(), stream);
         }
@@ -87,31 +88,33 @@ impl Pool {
             Obstacle::Backend(error) if !error.out_of_memory => Error::Native(error),
             obstacle => Error::OutOfMemory(Box::new(OutOfMemory {
                 device: self.info().name.clone(),
-                requested: nbytes,
+                requested: asked.nbytes,
+                limit: self.settings().limit,
                 obstacle,
                 stats: self.stats(),
                 largest: vec![],
+                exported_bytes: 0,
                 advice: None,
             })),
         })
     }
 
     /// Refuses what could never be served.
-    fn admit(&self, nbytes: usize) -> Result<Request, Obstacle> {
+    fn admit(&self, asked: Request) -> Result<Admitted, Obstacle> {
         let state = self.state.lock();
-        if nbytes > state.memory_size() {
+        if asked.nbytes > state.memory_size() {
             return Err(Obstacle::LargerThanDevice(state.memory_size()));
         }
-        let rounded = state.round(nbytes);
+        let rounded = state.round(asked.nbytes);
         match state.settings.limit {
             Some(limit) if rounded > state.settings.hard_limit() => {
                 Err(Obstacle::LargerThanLimit { limit, rounded })
             }
-            _ => Ok(Request { nbytes, rounded }),
+            _ => Ok(Admitted { asked, rounded }),
         }
     }
 
-    fn serve(&self, request: Request, stream: Option<&Stream>) -> Result<Allocation, Obstacle> {
+    fn serve(&self, request: Admitted, stream: Option<&Stream>) -> Result<Allocation, Obstacle> {
         let mut outcome = self.attempt(request, stream, Search::Full);
         for _ in 0..LAST_ATTEMPTS {
             match outcome {
@@ -119,7 +122,7 @@ impl Pool {
                     // A pool that cannot return its cache leaves the next attempt to report it.
                     self.with_siblings().for_each(|pool| drop(pool.collect()));
                 }
-                Err(Obstacle::Limit(_)) => {}
+                Err(Obstacle::Limit(_)) => self.settle_loans(),
                 done => return done,
             }
             let held = self.stats().lock_bytes;
@@ -133,7 +136,7 @@ impl Pool {
 
     fn attempt(
         &self,
-        request: Request,
+        request: Admitted,
         stream: Option<&Stream>,
         search: Search,
     ) -> Result<Allocation, Obstacle> {
@@ -147,7 +150,7 @@ impl Pool {
         if let Some(hold) = state.alloc_cached(lane, request, search) {
             return Ok(hold.into());
         }
-        let paged = state.heap.paged;
+        let paged = state.heap.paged && !request.asked.shared;
         drop(state);
         if self.debug {
             self.alloc_exact(request, stream)
@@ -160,30 +163,39 @@ impl Pool {
 
     fn alloc_exact(
         &self,
-        request: Request,
+        request: Admitted,
         stream: Option<&Stream>,
     ) -> Result<Allocation, Obstacle> {
-        self.make_room(request.nbytes)?;
-        let addr = self.backend.alloc_exact(request.nbytes)?;
-        self.hull.include(Span { addr, size: request.nbytes });
+        let Request { nbytes: size, shared, .. } = request.asked;
+        self.make_room(size)?;
+        let addr =
+            if shared { self.backend.alloc_shared(size) } else { self.backend.alloc_exact(size) }?;
+        // Only a help in finding bugs, and no reason to refuse.
+        let _ = self.backend.poison(Span { addr, size });
+        self.hull.include(Span { addr, size });
         let mut state = self.state.lock();
-        state.count_native_alloc(request.nbytes);
+        state.count_native_alloc(size);
         let lane = state.enter(stream);
         Ok(state.alloc_new(addr, None, lane, request).into())
     }
 
     fn add_segment(
         &self,
-        request: Request,
+        request: Admitted,
         stream: Option<&Stream>,
     ) -> Result<Allocation, Obstacle> {
         let size = request.size().next_multiple_of(PAGE);
         self.make_room(size)?;
-        let addr = self.backend.alloc_segment(size)?;
+        let shared = request.asked.shared;
+        let addr = if shared {
+            self.backend.alloc_shared(size)
+        } else {
+            self.backend.alloc_segment(size)
+        }?;
         self.hull.include(Span { addr, size });
         let mut state = self.state.lock();
         state.count_native_alloc(size);
-        let (lane, run) = (state.enter(stream), state.heap.add_region(Span { addr, size }));
+        let (lane, run) = (state.enter(stream), state.heap.add_region(Span { addr, size }, shared));
         state.heap.take_front(run, request.size());
         let hold = state.alloc_new(addr, Some(run), lane, request);
         Ok(self.with_fresh(hold, request, Span { addr, size }))
@@ -191,7 +203,7 @@ impl Pool {
 
     fn commit_pages(
         &self,
-        request: Request,
+        request: Admitted,
         stream: Option<&Stream>,
     ) -> Result<Allocation, Obstacle> {
         let mut claims = self.claim_stretch(request.size(), stream)?;
@@ -224,11 +236,11 @@ impl Pool {
     }
 
     /// Notes which bytes of a block lie in `fresh`, memory that the backend has just given.
-    fn with_fresh(&self, hold: Hold, request: Request, fresh: Span) -> Allocation {
+    fn with_fresh(&self, hold: Hold, request: Admitted, fresh: Span) -> Allocation {
         if !self.info().fresh_is_zero {
             return hold.into();
         }
-        let offset = |addr: usize| addr.saturating_sub(hold.addr).min(request.nbytes);
+        let offset = |addr: usize| addr.saturating_sub(hold.addr).min(request.asked.nbytes);
         Allocation { zeroed: offset(fresh.addr)..offset(fresh.end()), hold }
     }
 
@@ -254,7 +266,7 @@ impl Pool {
                 self.reserve(size, (2 * room).min(MAX_RANGE).min(self.backend.spare_addresses()))?;
             self.hull.include(range);
             state = self.state.lock();
-            state.heap.add_region(range);
+            state.heap.add_region(range, false);
         }
     }
 

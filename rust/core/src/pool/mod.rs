@@ -3,22 +3,25 @@
 mod by_address;
 mod capture;
 mod fence;
+mod foreign;
 mod grow;
+mod inspect;
+mod loans;
 mod reclaim;
 mod shrink;
 
 use by_address::Hull;
 pub use capture::CaptureId;
 
-use std::cmp::Reverse;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::state::State;
 use crate::sync::{self, ShortLock};
 use crate::{
-    Backend, DeviceInfo, Error, Hold, Obstacle, Options, OutOfMemory, Settings, Stats, Stream,
-    Target, Writer, janitor, registry,
+    Backend, DeviceInfo, Error, Hold, Options, Request, Settings, Stats, Stream, Target, Writer,
+    janitor, registry,
 };
 
 /// The manager of one device's memory.
@@ -31,6 +34,9 @@ pub struct Pool {
     backend: Arc<dyn Backend>,
     hull: Hull,
     debug: bool,
+    /// Unique in the process.
+    number: u64,
+    pub(crate) wants_labels: AtomicBool,
 }
 
 /// A new block.
@@ -86,28 +92,36 @@ impl Pool {
     }
 
     fn from_state(backend: Arc<dyn Backend>, state: State, debug: bool) -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
         Self {
             state: ShortLock::new(state),
             gate: Mutex::new(()),
             backend,
             hull: Hull::new(),
             debug,
+            number: NEXT.fetch_add(1, Ordering::Relaxed),
+            wants_labels: debug.into(),
         }
     }
 
     /// Serves a request from the cache, without a native call or a wait, or not at all.
     #[inline]
-    pub fn alloc_warm(&self, nbytes: usize, stream: Option<&Stream>) -> Option<Hold> {
-        self.state.lock().alloc_warm(nbytes, stream)
+    pub fn alloc_warm(&self, request: impl Into<Request>, stream: Option<&Stream>) -> Option<Hold> {
+        self.state.lock().alloc_warm(request.into(), stream)
     }
 
     /// Serves a request, with memory from the backend if need be. The block is ready for work on
     /// `stream`; or, without one, for any use.
     #[inline]
-    pub fn alloc(&self, nbytes: usize, stream: Option<&Stream>) -> Result<Allocation, Error> {
-        match self.alloc_warm(nbytes, stream) {
+    pub fn alloc(
+        &self,
+        request: impl Into<Request>,
+        stream: Option<&Stream>,
+    ) -> Result<Allocation, Error> {
+        let request = request.into();
+        match self.alloc_warm(request, stream) {
             Some(hold) => Ok(hold.into()),
-            None => self.alloc_cold(nbytes, stream),
+            None => self.alloc_cold(request, stream),
         }
     }
 
@@ -131,7 +145,7 @@ impl Pool {
     /// Undoes `freeze`, unless an export has come to rely on it.
     pub fn thaw(&self, hold: &Hold) {
         let block = &mut self.state.lock().blocks[hold.id()];
-        block.frozen &= block.exports != 0;
+        block.frozen &= block.exports != 0 || block.is_foreign();
     }
 
     /// Whether a block was frozen.
@@ -142,25 +156,31 @@ impl Pool {
     /// Whether anything has a block but its first hold and one export.
     pub fn has_other_holders(&self, hold: &Hold) -> bool {
         let block = &self.state.lock().blocks[hold.id()];
-        block.exports > 1 || block.user_locks != 0
-    }
-
-    /// Labels a block for as long as it is in use.
-    pub fn set_tag(&self, hold: &Hold, tag: Arc<str>) {
-        self.state.lock().blocks[hold.id()].extra.get_or_insert_default().tag = Some(tag);
-    }
-
-    /// The label of a block.
-    pub fn tag(&self, hold: &Hold) -> Option<Arc<str>> {
-        self.state.lock().blocks[hold.id()].tag()
+        block.exports > 1 || block.user_locks != 0 || block.is_foreign()
     }
 
     /// Adds a user lock, which keeps a block in use after its last hold is gone. Locks nest.
-    pub fn lock(&self, target: Target) -> Result<(), Error> {
+    /// `site` is for the observer.
+    pub fn lock(&self, target: Target, site: Option<Arc<str>>) -> Result<(), Error> {
         let mut state = self.state.lock();
         let id = state.find(target)?;
-        state.blocks[id].user_locks += 1;
+        state.lock(id, site);
         Ok(())
+    }
+
+    /// Adds a user lock that only `close_scope` lifts.
+    pub fn open_scope(&self, hold: &Hold, site: Option<Arc<str>>) {
+        let mut state = self.state.lock();
+        state.blocks[hold.id()].extra().scopes += 1;
+        state.lock(hold.id(), site);
+    }
+
+    /// Lifts the lock of one `open_scope`.
+    pub fn close_scope(&self, hold: &Hold) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        let scopes = &mut state.blocks[hold.id()].extra().scopes;
+        *scopes = scopes.checked_sub(1).ok_or(Error::NotLocked(hold.addr))?;
+        state.unlock(hold.id()).map(drop)
     }
 
     /// Lifts one user lock.
@@ -227,23 +247,6 @@ impl Pool {
             return Err(Error::Forked(self.info().name.clone()));
         }
         Ok(())
-    }
-
-    /// Adds the largest blocks, and the backend's advice, to an error. That visits every block, so it is left to the caller
-    /// who will not try again.
-    pub fn explain(&self, error: &mut OutOfMemory) {
-        if let Obstacle::Backend(_) = error.obstacle {
-            let reserved = self.with_siblings().map(|pool| pool.stats().reserved_bytes).sum();
-            error.advice = self.backend.advice(reserved);
-        }
-        let state = self.state.lock();
-        let mut largest = vec![];
-        for (_, block) in state.blocks.iter().filter(|(_, b)| b.in_use() && b.rounded != 0) {
-            largest.push(block);
-            largest.sort_by_key(|block| Reverse(block.requested));
-            largest.truncate(3);
-        }
-        error.largest = largest.iter().map(|block| block.info()).collect();
     }
 
     /// The pools that draw on the same memory, this one included.

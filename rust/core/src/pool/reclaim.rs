@@ -3,7 +3,8 @@
 use super::Pool;
 use crate::heap::Search;
 use crate::lanes::{self, CLEAN, Fence, Lanes, UNKNOWN, bit};
-use crate::state::{Plan, Request};
+use crate::request::Admitted;
+use crate::state::Plan;
 use crate::{Hold, NativeError, PAGE, Stream};
 
 impl Pool {
@@ -11,7 +12,7 @@ impl Pool {
     /// If the pool has to grow past its ceiling all the same, all that it could return is clean.
     pub(super) fn alloc_fenced(
         &self,
-        request: Request,
+        request: Admitted,
         stream: Option<&Stream>,
         search: Search,
     ) -> Result<Option<Hold>, NativeError> {
@@ -25,7 +26,7 @@ impl Pool {
         };
         let mut state = self.state.lock();
         let lane = state.enter(stream);
-        let onto = stream.filter(|_| state.source(lane) != CLEAN);
+        let onto = stream.filter(|_| state.source(lane) != CLEAN && !request.asked.shared);
         let grown = state.counters.reserved_bytes + request.size().next_multiple_of(PAGE);
         let tight = search == Search::Desperate || grown > state.ceiling;
         drop(state);

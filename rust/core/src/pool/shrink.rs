@@ -17,6 +17,8 @@ impl Pool {
     /// Returns all cached memory to the backend, and gives the number of bytes.
     pub fn collect(&self) -> Result<usize, Error> {
         self.usable()?;
+        self.settle_loans();
+        self.drop_departed()?;
         Ok(self.shrink(|| usize::MAX, u32::MAX)?)
     }
 
@@ -45,8 +47,9 @@ impl Pool {
         let mut state = self.state.lock();
         while let Some(&id) = state.doomed.last() {
             let block = Span { addr: state.blocks[id].addr, size: state.blocks[id].rounded };
+            let shared = state.blocks[id].shared;
             drop(state);
-            self.backend.free_exact(block)?;
+            if shared { self.backend.free_shared(block) } else { self.backend.free_exact(block) }?;
             state = self.state.lock();
             state.bury(id);
             freed += block.size;
@@ -58,15 +61,16 @@ impl Pool {
     /// The caller holds the gate.
     pub(super) fn return_pages(&self, budget: usize, tick: u32) -> Result<usize, NativeError> {
         let Some(_no_capture) = capture::exclude(self.info()) else { return Ok(0) };
-        let mut state = self.state.lock();
-        let (claims, paged) = (state.heap.claim_free_pages(budget, tick), state.heap.paged);
-        drop(state);
+        let claims = self.state.lock().heap.claim_free_pages(budget, tick);
         let mut total = Ok(0);
         for mut claim in claims {
-            let outcome = if paged {
-                self.backend.decommit(claim.span)
-            } else {
-                self.backend.free_segment(claim.span)
+            let state = self.state.lock();
+            let (paged, shared) = (state.heap.is_paged(claim.run), state.heap.is_shared(claim.run));
+            drop(state);
+            let outcome = match (paged, shared) {
+                (true, _) => self.backend.decommit(claim.span),
+                (false, true) => self.backend.free_shared(claim.span),
+                (false, false) => self.backend.free_segment(claim.span),
             };
             let mut state = self.state.lock();
             if outcome.is_ok() {
@@ -93,6 +97,7 @@ impl Pool {
         if self.usable().is_err() {
             return;
         }
+        let _ = self.drop_departed();
         let excess = || if self.debug { usize::MAX } else { self.state.lock().excess() };
         if excess() != 0 {
             let _ = self.shrink(excess, u32::MAX);
@@ -125,6 +130,7 @@ impl Pool {
             state.tick = (state.tick + 1).min(u32::MAX - 1);
             let idle_before = state.tick.saturating_sub(TICKS);
             drop(state);
+            self.glance_at_loans();
             let _ = self.shrink(|| usize::MAX, idle_before);
         }
         Some(next)
@@ -138,12 +144,14 @@ impl Drop for Pool {
         if matches!(outcome, Err(Error::Forked(_))) {
             return;
         }
-        if outcome.is_err() || capture::exclude(self.info()).is_none() {
+        let is_lent = !self.state.lock().loans.is_empty();
+        if outcome.is_err() || is_lent || capture::exclude(self.info()).is_none() {
             // The memory cannot be returned now, so a successor waits for the janitor's next round.
             let empty = State::new(self.info(), Options::for_device(self.info()));
             let state = mem::replace(&mut *self.state.lock(), empty);
             let successor = Self::from_state(self.backend.clone(), state, self.debug);
-            return registry::lock().orphans.push(successor);
+            registry::lock().orphans.push(successor);
+            return janitor::wake();
         }
         let ranges = self.state.lock().heap.remove_vacant_regions();
         self.unreserve(ranges);

@@ -36,7 +36,8 @@ impl State {
         for capture in &mut self.captures {
             if is_on(&capture.stream) || capture.thread == thread::current().id() {
                 block.exports += 1;
-                capture.holds.push(Hold::new(block.addr, id, HoldKind::Reader));
+                block.extra().graphs += 1;
+                capture.holds.push(Hold::new(block.addr, id, HoldKind::Graph));
             }
         }
     }

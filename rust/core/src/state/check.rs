@@ -31,6 +31,7 @@ impl State {
                 assert!(taken.remove(&run), "a block's run is free or shared");
                 let span = self.heap.span(run);
                 assert_eq!(span.addr, block.addr);
+                assert!(!block.in_use() || block.shared == self.heap.is_shared(run));
                 assert_eq!(span.size, block.rounded.next_multiple_of(ALIGN));
             } else {
                 reserved += block.rounded;
@@ -40,7 +41,8 @@ impl State {
             }
         }
         assert!(taken.is_empty(), "runs without a block: {taken:?}");
-        assert_eq!(self.by_addr.len(), with_address);
+        let own = self.by_addr.values().filter(|&&id| !self.blocks[id].is_foreign());
+        assert_eq!(own.count(), with_address);
 
         let stats = self.stats();
         assert_eq!((stats.lock_bytes, stats.lock_buffers, stats.bytes_allocated), locked);

@@ -1,8 +1,10 @@
 //! The manager lock, the user lock and freezing.
 
+use std::sync::Arc;
+
 use super::State;
 use crate::block::{BlockId, HoldKind};
-use crate::{Error, Hold, Target, Writer};
+use crate::{Error, Hold, Label, Op, Target, Writer};
 
 impl State {
     pub fn export(&mut self, hold: &Hold, writable: bool) -> Hold {
@@ -22,14 +24,20 @@ impl State {
         } else {
             block.exports -= 1;
             block.writers -= u32::from(hold.is_writer());
+            if hold.is(HoldKind::Graph) {
+                block.extra().graphs -= 1;
+            }
         }
         // A block of no bytes has no address by which its user lock could be lifted later.
-        let keep = block.has_manager_lock() || (block.user_locks != 0 && block.rounded != 0);
+        let keep = block.has_manager_lock() || (block.user_locks != 0 && block.addr != 0);
         !keep && self.retire(hold.id())
     }
 
     pub fn freeze(&mut self, hold: &Hold) -> Result<(), Writer> {
         let block = &mut self.blocks[hold.id()];
+        if block.is_foreign() && !block.frozen {
+            return Err(Writer::Foreign);
+        }
         if block.writers != 0 {
             return Err(Writer::Export);
         }
@@ -50,10 +58,22 @@ impl State {
         }
     }
 
-    /// Returns whether upkeep is due.
+    pub fn lock(&mut self, id: BlockId, site: Option<Arc<str>>) {
+        self.blocks[id].user_locks += 1;
+        if site.is_some() {
+            self.blocks[id].extra().locked_at = site.clone();
+        }
+        self.tell(Op::Lock, id, Label { site, tag: None });
+    }
+
+    /// Lifts a user lock that is not a scope's. Returns whether upkeep is due.
     pub fn unlock(&mut self, id: BlockId) -> Result<bool, Error> {
         let block = &mut self.blocks[id];
-        block.user_locks = block.user_locks.checked_sub(1).ok_or(Error::NotLocked(block.addr))?;
-        Ok(!block.in_use() && self.retire(id))
+        if block.user_locks == block.extra.as_ref().map_or(0, |extra| extra.scopes.into()) {
+            return Err(Error::NotLocked(block.addr));
+        }
+        block.user_locks -= 1;
+        self.tell(Op::Unlock, id, Label::default());
+        Ok(!self.blocks[id].in_use() && self.retire(id))
     }
 }

@@ -5,11 +5,14 @@
 
 mod captures;
 mod check;
+mod foreign;
 mod holds;
 mod plan;
 mod streams;
+mod watch;
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::thread::Thread;
 use std::time::Instant;
 
@@ -20,9 +23,12 @@ use crate::block::{Block, BlockId, HoldKind};
 use crate::heap::{Heap, RunId, Search};
 use crate::lanes::{CLEAN, Lane, LaneTable, Lanes, bit};
 use crate::quick::{self, QuickLists};
-use crate::{ALIGN, DeviceInfo, Hold, Options, Settings, Stats, Stream};
+use crate::request::Admitted;
+use crate::{DeviceInfo, Event, Hold, Label, Op, Options, Request, Settings, Stats, Stream};
 pub(crate) use captures::Capture;
+use foreign::Departed;
 pub(crate) use plan::Plan;
+use watch::Watch;
 
 /// The largest request or step on any device. Sums of such sizes cannot overflow.
 pub(crate) const MAX_SIZE: usize = usize::MAX >> 8;
@@ -30,20 +36,6 @@ pub(crate) const MAX_SIZE: usize = usize::MAX >> 8;
 /// After this many blocks found the quick lists full, the lists start afresh. Otherwise sizes that
 /// are no longer asked for would fill them for good.
 const MAX_OVERFLOWS: usize = 1024;
-
-#[derive(Clone, Copy)]
-pub(crate) struct Request {
-    pub nbytes: usize,
-    /// `nbytes` rounded up to the step.
-    pub rounded: usize,
-}
-
-impl Request {
-    /// The bytes that it takes in the heap.
-    pub fn size(self) -> usize {
-        self.rounded.next_multiple_of(ALIGN)
-    }
-}
 
 pub(crate) struct State {
     pub settings: Settings,
@@ -80,6 +72,12 @@ pub(crate) struct State {
     /// The bytes by which the pool grew rather than take another stream's cache.
     grown: usize,
     pub captures: Vec<Capture>,
+    /// Holds that other processes have, each with the event of its end, oldest first.
+    pub loans: Vec<(Hold, Arc<dyn Event>)>,
+    /// Where the next look at the older loans starts.
+    pub loan_cursor: usize,
+    pub departed: Vec<Departed>,
+    pub watch: Option<Watch>,
 
     /// `alloc_bytes` and `alloc_buffers` are not kept here: `stats` derives them.
     pub counters: Stats,
@@ -116,6 +114,10 @@ impl State {
             grown: 0,
             last_stream_release: 0,
             captures: vec![],
+            loans: vec![],
+            loan_cursor: 0,
+            departed: vec![],
+            watch: None,
             waiting_bytes: 0,
             releases: 0,
             counters: Stats::default(),
@@ -160,11 +162,15 @@ impl State {
 
     /// Serves a request from the cache, in constant time.
     #[inline]
-    pub fn alloc_warm(&mut self, nbytes: usize, stream: Option<&Stream>) -> Option<Hold> {
-        if nbytes.wrapping_sub(1) >= self.largest_warm || stream.is_some_and(Stream::is_capturing) {
+    pub fn alloc_warm(&mut self, asked: Request, stream: Option<&Stream>) -> Option<Hold> {
+        if asked.nbytes.wrapping_sub(1) >= self.largest_warm
+            || asked.shared
+            || stream.is_some_and(Stream::is_capturing)
+        {
             return None;
         }
-        let (request, lane) = (Request { nbytes, rounded: self.round(nbytes) }, self.enter(stream));
+        let (request, lane) =
+            (Admitted { asked, rounded: self.round(asked.nbytes) }, self.enter(stream));
         let id = match self.quick.pop(&self.blocks, self.source(lane), request.rounded) {
             Some(id) => id,
             // A look at a lasting stream may well free a block of just this size.
@@ -178,12 +184,17 @@ impl State {
     }
 
     /// Serves a request from the cache if that can be done without a fence.
-    pub fn alloc_cached(&mut self, lane: Lane, request: Request, search: Search) -> Option<Hold> {
-        let own = self.quick.pop(&self.blocks, self.source(lane), request.rounded);
-        let id = own.or_else(|| self.find_cached(lane, request, search)).or_else(|| {
-            self.drain_quick(u32::MAX);
-            self.find_cached(lane, request, search)
-        })?;
+    pub fn alloc_cached(&mut self, lane: Lane, request: Admitted, search: Search) -> Option<Hold> {
+        let id = if request.asked.shared {
+            let run = self.heap.take_shared(request.size())?;
+            self.add_block(self.heap.span(run).addr, Some(run))
+        } else {
+            let own = self.quick.pop(&self.blocks, self.source(lane), request.rounded);
+            own.or_else(|| self.find_cached(lane, request, search)).or_else(|| {
+                self.drain_quick(u32::MAX);
+                self.find_cached(lane, request, search)
+            })?
+        };
         self.counters.hits += 1;
         Some(self.hand_out(id, lane, request))
     }
@@ -194,7 +205,7 @@ impl State {
         addr: usize,
         run: Option<RunId>,
         lane: Lane,
-        request: Request,
+        request: Admitted,
     ) -> Hold {
         let id = self.add_block(addr, run);
         self.counters.misses += 1;
@@ -215,7 +226,7 @@ impl State {
 
     /// Looks further than the lane's own quick list: at the clean one, then in the heap.
     #[inline(never)]
-    fn find_cached(&mut self, lane: Lane, request: Request, search: Search) -> Option<BlockId> {
+    fn find_cached(&mut self, lane: Lane, request: Admitted, search: Search) -> Option<BlockId> {
         let lane = self.source(lane);
         if lane != CLEAN
             && let Some(id) = self.quick.pop(&self.blocks, CLEAN, request.rounded)
@@ -237,10 +248,11 @@ impl State {
     }
 
     #[inline]
-    fn hand_out(&mut self, id: BlockId, lane: Lane, request: Request) -> Hold {
-        let Request { nbytes, rounded } = request;
+    fn hand_out(&mut self, id: BlockId, lane: Lane, request: Admitted) -> Hold {
+        let Admitted { asked: Request { nbytes, client, shared }, rounded } = request;
         let block = &mut self.blocks[id];
         (block.requested, block.rounded) = (nbytes, rounded);
+        (block.client, block.shared) = (client, shared);
         (block.owned, block.frozen, block.uses) = (true, false, bit(lane));
         let counters = &mut self.counters;
         counters.lock_bytes += rounded;
@@ -253,29 +265,33 @@ impl State {
     /// Changes the size of a host block in use, if the cache has room for that where it lies.
     pub fn resize(&mut self, id: BlockId, nbytes: usize) -> Option<()> {
         let run = self.blocks[id].run.filter(|_| (1..=self.largest_warm).contains(&nbytes))?;
-        let request = Request { nbytes, rounded: self.round(nbytes) };
+        let request = Admitted { asked: nbytes.into(), rounded: self.round(nbytes) };
         self.heap.resize(run, request.size(), self.tick)?;
+        self.tell(Op::Free, id, Label::default());
         let (block, counters) = (&mut self.blocks[id], &mut self.counters);
         counters.lock_bytes = counters.lock_bytes - block.rounded + request.rounded;
         counters.bytes_allocated = counters.bytes_allocated - block.requested + nbytes;
         counters.peak_lock_bytes = counters.peak_lock_bytes.max(counters.lock_bytes);
         (block.requested, block.rounded) = (nbytes, request.rounded);
+        block.extra.iter_mut().for_each(|extra| extra.announced = None);
+        self.announce(id);
         Some(())
     }
 
     /// Ends the use of a block that has lost its last lock. Returns whether upkeep is due.
     #[inline]
     fn retire(&mut self, id: BlockId) -> bool {
-        let block = &mut self.blocks[id];
-        if block.rounded == 0 {
-            self.blocks.remove(id);
-            return false;
-        }
         if !self.captures.is_empty() && self.keep_for_capture(id) {
             return false;
         }
+        let block = &self.blocks[id];
+        if block.rounded == 0 {
+            return self.retire_uncounted(id);
+        }
+        if block.extra.is_some() {
+            self.drop_extra(id);
+        }
         let block = &mut self.blocks[id];
-        block.extra = None;
         block.released_at = self.tick;
         self.counters.lock_bytes -= block.rounded;
         self.counters.lock_buffers -= 1;
@@ -292,14 +308,21 @@ impl State {
         self.debug || self.needs_janitor || self.excess() != 0
     }
 
+    #[inline(never)]
+    fn drop_extra(&mut self, id: BlockId) {
+        self.tell(Op::Free, id, Label::default());
+        self.blocks[id].extra = None;
+    }
+
     /// Puts a released block where its `uses` allow.
     #[inline]
     fn place(&mut self, id: BlockId) {
         let block = &mut self.blocks[id];
         let one_lane = block.uses & (block.uses.wrapping_sub(1) | !self.lanes.caching) == 0;
-        if !one_lane || self.debug {
+        // Shared memory has one cache, the clean one, and no quick lists.
+        if !one_lane || self.debug || block.shared && block.uses != 0 {
             self.start_waiting(id);
-        } else if block.rounded > quick::MAX_BLOCK {
+        } else if block.rounded > quick::MAX_BLOCK || block.shared {
             self.dissolve(id);
         } else if !self.quick.push(id, block, self.settings.max_buffers) {
             self.overflow(id);
@@ -353,6 +376,7 @@ impl State {
 
     pub fn count_native_alloc(&mut self, size: usize) {
         self.needs_janitor |= self.settings.idle_timeout.is_some() && self.next_tick.is_none();
+        self.tell_native(Op::NativeAlloc, size);
         let counters = &mut self.counters;
         counters.native_allocs += 1;
         counters.reserved_bytes += size;
@@ -360,6 +384,7 @@ impl State {
     }
 
     pub fn count_native_free(&mut self, size: usize) {
+        self.tell_native(Op::NativeFree, size);
         self.counters.native_frees += 1;
         self.counters.reserved_bytes -= size;
     }
