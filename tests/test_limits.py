@@ -30,7 +30,7 @@ def test_the_limit_is_hard_and_the_error_explains_itself(pool):
     assert isinstance(caught.value, MemoryError)
     assert str(caught.value).splitlines() == [
         f"cannot allocate 4.0 MiB on {pool.device} (limit 8.0 MiB).",
-        "6.0 MiB is held by 1 buffer(s); the pool has reserved 6.0 MiB.",
+        "6.0 MiB is held by 1 buffer; the cache is empty.",
         'Largest: 6.0 MiB "batch" (user lock).',
         "Drop arrays that you no longer need, raise limit=, or pass timeout= to wait.",
     ]

@@ -163,7 +163,7 @@ def test_buffers_and_views_outlive_their_pool():
 
 def test_reprs_say_what_a_thing_is(host):
     buf = host.empty((2, 3), "float32", tag="batch")
-    assert repr(buf) == f"<dlpool.Buffer float32[2, 3] on host, at {buf.ptr:#x}>"
+    assert repr(buf) == f"<dlpool.Buffer float32[2, 3] on host, at {buf.ptr:#x}, tag 'batch'>"
     assert repr(host) == "<dlpool.Pool on host: 1,024 bytes in 1 blocks, 2,097,152 reserved>"
     assert buf.tag == "batch"
     buf.release()

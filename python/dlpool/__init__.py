@@ -2,18 +2,23 @@
 
 from dlpool import _garbage as _garbage
 from dlpool import _methods as _methods
+from dlpool._blocks import Block
 from dlpool._core import Buffer, Capture, DeviceError, InstallError, OutOfMemoryError, Pool
 from dlpool._core import __version__ as __version__
 from dlpool._install import install
 from dlpool._jax import CopyWarning, device_get
+from dlpool._record import record
+from dlpool._share import Handle, open
 from dlpool._shared import asarray, empty, get_pool, zeros
 from dlpool._stats import Stats
 
 __all__ = [
+    "Block",
     "Buffer",
     "Capture",
     "CopyWarning",
     "DeviceError",
+    "Handle",
     "InstallError",
     "OutOfMemoryError",
     "Pool",
@@ -23,5 +28,7 @@ __all__ = [
     "empty",
     "get_pool",
     "install",
+    "open",
+    "record",
     "zeros",
 ]

@@ -1,13 +1,15 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import EllipsisType
-from typing import Any, Protocol, Self, SupportsIndex, TypeAlias, final
+from types import CodeType, EllipsisType
+from typing import Any, Protocol, Self, SupportsIndex, TextIO, TypeAlias, final
 
 import jax
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from typing_extensions import disjoint_base
 
+from dlpool._blocks import Block
+from dlpool._share import Handle
 from dlpool._stats import Stats
 
 __all__ = [
@@ -18,15 +20,22 @@ __all__ = [
     "InstallError",
     "OutOfMemoryError",
     "Pool",
+    "Recording",
     "__version__",
+    "add_site",
     "check_xla_cpu",
     "copy",
     "create_stream",
     "device_name",
+    "forgotten_locks",
+    "list_blocks",
+    "open_shared",
     "redirect_xla_cuda",
+    "reset",
     "serve_numpy",
     "serve_xla",
     "size_text",
+    "unclaimed",
     "xla_has_asked",
 ]
 __version__: str
@@ -34,13 +43,24 @@ __version__: str
 _Device: TypeAlias = str | jax.Device | None
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 _Size: TypeAlias = SupportsIndex | str
+_RawHandle: TypeAlias = tuple[int, int, int, int, int]
 
 class _HasStream(Protocol):
     def __cuda_stream__(self) -> tuple[int, int]: ...
 
 _Stream: TypeAlias = int | _HasStream
 
-class OutOfMemoryError(MemoryError): ...
+class OutOfMemoryError(MemoryError):
+    device: str
+    requested_bytes: int
+    limit: int | None
+    lock_bytes: int
+    lock_buffers: int
+    exported_bytes: int
+    cached_bytes: int
+    reserved_bytes: int
+    largest: list[Block]
+
 class DeviceError(RuntimeError): ...
 class InstallError(RuntimeError): ...
 
@@ -65,6 +85,7 @@ class Pool:
         stream: _Stream | None = None,
         timeout: float | None = 0,
         tag: str | None = None,
+        shared: bool = False,
     ) -> Buffer: ...
     def empty(
         self,
@@ -74,6 +95,7 @@ class Pool:
         stream: _Stream | None = None,
         timeout: float | None = 0,
         tag: str | None = None,
+        shared: bool = False,
     ) -> Buffer: ...
     def zeros(
         self,
@@ -83,8 +105,16 @@ class Pool:
         stream: _Stream | None = None,
         timeout: float | None = 0,
         tag: str | None = None,
+        shared: bool = False,
     ) -> Buffer: ...
     def asarray(self, x: Any, dtype: DTypeLike | None = None, **keywords: Any) -> Buffer: ...
+    def adopt(
+        self, ptr: SupportsIndex, nbytes: _Size, owner: object = None, *, tag: str | None = None
+    ) -> Buffer: ...
+    def objects(self) -> list[Block]: ...
+    def print_mem_info(self, msg: str = "", *, file: TextIO | None = None) -> None: ...
+    def reset(self) -> list[Block]: ...
+    def _alloc_for_cupy(self, nbytes: int, stream: int) -> Buffer: ...
     def lock(self, ptr: SupportsIndex) -> None: ...
     def unlock(self, ptr: SupportsIndex) -> None: ...
     def is_locked(self, ptr: SupportsIndex) -> bool: ...
@@ -143,6 +173,10 @@ class Buffer:
     @property
     def is_frozen(self) -> bool: ...
     @property
+    def is_shared(self) -> bool: ...
+    def share(self) -> Handle: ...
+    def _offer(self, hand_over: bool) -> _RawHandle: ...
+    @property
     def is_locked(self) -> bool: ...
     @property
     def stream(self) -> int | None: ...
@@ -199,12 +233,26 @@ class Capture:
 class Export:
     @property
     def writable(self) -> bool: ...
-    def unlock(self) -> None: ...
+    def open_scope(self) -> None: ...
+    def close_scope(self) -> None: ...
     def ready_for(self, stream: int, uses: bool) -> None: ...
     def used_on(self, stream: int | None) -> None: ...
     def capsule(self, device: tuple[int, int], flags: int | None) -> object: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
+@final
+class Recording:
+    def __new__(cls, fd: int, gzip: bool) -> Self: ...
+    def stop(self) -> None: ...
+
+def add_site(pool: Pool, ptr: int, stack: list[tuple[CodeType, int]]) -> None: ...
+def forgotten_locks() -> list[tuple[str, list[Block]]]: ...
+def list_blocks(pool: Pool) -> list[Block]: ...
+def reset(pool: Pool) -> list[Block]: ...
+def open_shared(
+    handle: _RawHandle, shape: _Shape, dtype: DTypeLike, get_pool: Callable[[str], Pool]
+) -> Buffer: ...
+def unclaimed() -> int: ...
 def copy(target: Export, source: object, staging: Pool | None, offset: int) -> None: ...
 def create_stream(index: int) -> int: ...
 def device_name(device: _Device) -> str: ...

@@ -107,11 +107,11 @@ def locked(self: Buffer) -> Iterator[int]:
     """Holds a user lock for the time of a `with` block, and gives the address. If the
     buffer is frozen, only read through it."""
     ptr, hold = self.ptr, self._export(False)
-    self.lock()
+    hold.open_scope()
     try:
         yield ptr
     finally:
         try:
-            hold.unlock()
+            hold.close_scope()
         finally:
             del hold

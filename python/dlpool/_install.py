@@ -51,6 +51,12 @@ def installed() -> tuple[str, ...]:
     return tuple(name for name in FRAMEWORKS if name in _installed)
 
 
+def find_sites() -> None:
+    """Fills in the call sites that could not be found when the blocks were allocated."""
+    if "jax" in _installed:
+        _load("jax").find_sites()
+
+
 def _name(framework: object) -> str:
     if not isinstance(framework, str):
         raise TypeError(f"a framework's name must be a string, not {type(framework).__name__}")

@@ -3,7 +3,7 @@
 They are set on the native classes, because subclasses would slow every allocation down.
 """
 
-from dlpool import _arrays, _exports, _jax, _stats
+from dlpool import _arrays, _blocks, _exports, _jax, _share, _stats
 from dlpool._core import Buffer, Pool
 
 
@@ -16,10 +16,12 @@ def _describe_pool(self: Pool) -> str:
 
 
 def _describe_buffer(self: Buffer) -> str:
-    state = (
-        "released" if self.is_released else f"at {self._address:#x}{', frozen' * self.is_frozen}"
-    )
-    return f"<dlpool.Buffer {self.dtype}{list(self.shape)} on {self.device}, {state}>"
+    details = ["released"]
+    if not self.is_released:
+        marks = {"frozen": self.is_frozen, "locked": self.is_locked, "shared": self.is_shared}
+        details = [f"at {self._address:#x}", *(name for name in marks if marks[name])]
+        details += [] if self.tag is None else [f"tag {self.tag!r}"]
+    return f"<dlpool.Buffer {self.dtype}{list(self.shape)} on {self.device}, {', '.join(details)}>"
 
 
 def _extend(cls: type, **members: object) -> None:
@@ -27,7 +29,15 @@ def _extend(cls: type, **members: object) -> None:
         setattr(cls, name, member)
 
 
-_extend(Pool, __repr__=_describe_pool, asarray=_arrays.asarray, stats=_stats.stats)
+_extend(
+    Pool,
+    __repr__=_describe_pool,
+    asarray=_arrays.asarray,
+    objects=_blocks.objects,
+    print_mem_info=_blocks.print_mem_info,
+    reset=_blocks.reset,
+    stats=_stats.stats,
+)
 _extend(
     Buffer,
     __array__=_arrays.to_array,
@@ -39,5 +49,6 @@ _extend(
     __setitem__=_arrays.write,
     locked=_exports.locked,
     numpy=_arrays.numpy,
+    share=_share.share,
     to_jax=_jax.to_jax,
 )

@@ -22,7 +22,7 @@ def _install() -> None:
 def _alloc(device: str, size: int) -> Buffer:
     pool = get_pool(device)
     try:
-        return pool.alloc(size, stream=cupy.cuda.get_current_stream().ptr)
+        return pool._alloc_for_cupy(size, cupy.cuda.get_current_stream().ptr)
     except OutOfMemoryError as error:
         # CuPy catches its own kind, for example to try an algorithm that needs less memory.
         held = pool.stats().lock_bytes

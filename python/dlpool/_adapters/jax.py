@@ -67,6 +67,23 @@ def _serving_cuda(make_client: Callable[..., Any]) -> Callable[..., Any]:
     return make
 
 
+def find_sites() -> None:
+    """Gives the blocks of live arrays their call sites. XLA allocates on threads that run no
+    Python, but each array remembers the stack that made it."""
+    for backend in list(xla_bridge._backends.values()):
+        for array in backend.live_arrays():
+            # Another thread may delete or donate the array at any time.
+            with contextlib.suppress(RuntimeError, ValueError):
+                if (made := array.traceback) is None or not array.is_ready():
+                    continue
+                stack = [
+                    (code, made.code_addr2line(code, at))
+                    for code, at in zip(*made.raw_frames(), strict=True)
+                ]
+                for part in array._arrays:
+                    _core.add_site(get_pool(part.device), part.unsafe_buffer_pointer(), stack)
+
+
 def _report_if_idle(pid: int) -> None:
     """Warns if a backend ran, and even a buffer that is made for the purpose is not the pool's."""
     for index, backend in enumerate(["cpu", "cuda"]):

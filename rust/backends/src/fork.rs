@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 
 use dlpool_core::{Paused, Pool};
 
-use crate::cuda;
+use crate::{cuda, share};
 
 /// The pause, and the pools that it borrows.
 type Pause = (Paused<'static>, *mut Vec<Arc<Pool>>);
@@ -37,6 +37,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     cuda::mark_forked();
+    share::start_afresh();
     resume(Paused::resume_in_child);
 }
 

@@ -7,6 +7,8 @@ use dlpool_core::{ALIGN, Backend, DeviceInfo, NativeError, PAGE, Span};
 use libc::{c_int, c_void};
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::share;
+
 pub(crate) struct Host {
     info: DeviceInfo,
 }
@@ -42,8 +44,9 @@ impl Host {
     }
 }
 
-fn failure(call: &str, error: io::Error) -> NativeError {
-    let out_of_memory = matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EAGAIN));
+pub(crate) fn failure(call: &str, error: io::Error) -> NativeError {
+    let out_of_memory =
+        matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EAGAIN | libc::ENOSPC));
     NativeError { message: format!("{call} failed: {error}"), out_of_memory }
 }
 
@@ -52,7 +55,7 @@ fn check(call: &str, status: c_int) -> Result<(), NativeError> {
 }
 
 /// Maps `size` bytes at a multiple of a page, which huge pages need. Nothing is touched.
-fn map(size: usize, protection: c_int, flags: c_int) -> Result<usize, NativeError> {
+pub(crate) fn map(size: usize, protection: c_int, flags: c_int) -> Result<usize, NativeError> {
     let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: a new anonymous mapping, at an address that the kernel chooses.
     let base = unsafe { libc::mmap(ptr::null_mut(), size + PAGE, protection, flags, -1, 0) };
@@ -76,7 +79,7 @@ fn unmap(span: Span) -> Result<(), NativeError> {
     check("munmap", unsafe { libc::munmap(span.addr() as *mut c_void, span.size()) })
 }
 
-const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
+pub(crate) const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 impl Backend for Host {
     fn info(&self) -> &DeviceInfo {
@@ -133,4 +136,22 @@ impl Backend for Host {
         unsafe { libc::free(block.addr() as *mut c_void) };
         Ok(())
     }
+
+    fn poison(&self, block: Span) -> Result<(), NativeError> {
+        poison(block)
+    }
+
+    fn alloc_shared(&self, size: usize) -> Result<usize, NativeError> {
+        share::alloc_host(size)
+    }
+
+    fn free_shared(&self, segment: Span) -> Result<(), NativeError> {
+        share::free_host(segment.addr(), segment.size())
+    }
+}
+
+pub(crate) fn poison(block: Span) -> Result<(), NativeError> {
+    // SAFETY: the core passes a new block of a backend whose memory is the host's.
+    unsafe { (block.addr() as *mut u8).write_bytes(0xFF, block.size()) };
+    Ok(())
 }

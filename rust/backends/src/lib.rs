@@ -6,6 +6,7 @@ mod device;
 pub mod env;
 mod fork;
 mod host;
+pub mod share;
 pub mod transfer;
 
 pub use device::{Device, DeviceError};

@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use dlpool_backends::transfer;
-use dlpool_core::{Allocation, Error, Obstacle, PAGE, Pool, Stream};
+use dlpool_core::{Allocation, Client, Error, Hold, Label, Obstacle, PAGE, Pool, Request, Stream};
+
+use crate::clients;
 
 /// From this size on, `calloc` leaves recycled pages to be zeroed on first use, as glibc's does.
 const LAZY_ZEROS: usize = 32 << 20;
@@ -18,9 +20,23 @@ fn guarded<T>(failure: T, work: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or(failure)
 }
 
+#[inline]
+fn request(client: Client, size: usize) -> Request {
+    Request { nbytes: size.max(1), client, shared: false }
+}
+
+/// Keeps only the address of a new block.
+#[inline]
+fn hand_out(pool: &Pool, client: Client, hold: Hold) -> *mut c_void {
+    if pool.wants_labels() {
+        pool.set_label(&hold, Label { site: clients::site(client), tag: None });
+    }
+    hold.addr() as *mut c_void
+}
+
 /// A null pointer carries no cause, and the caller's own error will not name the pool. So the first
 /// refusal that is not a plain lack of memory is printed.
-fn alloc(pool: &Pool, size: usize, stream: Option<&Stream>) -> Option<Allocation> {
+fn alloc(pool: &Pool, request: Request, stream: Option<&Stream>) -> Option<Allocation> {
     static PRINTED: AtomicBool = AtomicBool::new(false);
     let report = |error: &Error| {
         let plain = matches!(error, Error::OutOfMemory(error) if matches!(error.obstacle, Obstacle::LargerThanDevice(_) | Obstacle::Backend(_)));
@@ -32,18 +48,23 @@ fn alloc(pool: &Pool, size: usize, stream: Option<&Stream>) -> Option<Allocation
             );
         }
     };
-    pool.alloc(size.max(1), stream).inspect_err(report).ok()
+    pool.alloc(request, stream).inspect_err(report).ok()
 }
 
 /// Takes a block that is ready in the order of `stream` or, without one, for any use.
 #[inline]
-pub extern "C" fn dlpool_malloc(pool: &Pool, size: usize, stream: Option<&Stream>) -> *mut c_void {
+pub extern "C" fn dlpool_malloc(
+    pool: &Pool,
+    client: Client,
+    size: usize,
+    stream: Option<&Stream>,
+) -> *mut c_void {
     guarded(ptr::null_mut(), || {
-        let hold = pool.alloc_warm(size.max(1), stream);
-        let hold = hold.or_else(|| Some(alloc(pool, size, stream)?.hold));
+        let hold = pool.alloc_warm(request(client, size), stream);
+        let hold = hold.or_else(|| Some(alloc(pool, request(client, size), stream)?.hold));
         // A fence that cannot be recorded now is recorded at a later call.
         let _ = stream.map(|stream| pool.present(stream));
-        hold.map_or(0, |hold| hold.addr()) as *mut c_void
+        hold.map_or(ptr::null_mut(), |hold| hand_out(pool, client, hold))
     })
 }
 
@@ -51,25 +72,30 @@ pub extern "C" fn dlpool_malloc(pool: &Pool, size: usize, stream: Option<&Stream
 /// begun the next step. Growing at once would keep room for two steps, so a large request first
 /// waits for a tenth of the time that touching new pages would take.
 #[inline]
-pub extern "C" fn dlpool_malloc_patiently(pool: &Pool, size: usize) -> *mut c_void {
+pub extern "C" fn dlpool_malloc_patiently(pool: &Pool, client: Client, size: usize) -> *mut c_void {
     let patience = Duration::from_nanos((size as u64 / 64).clamp(250_000, 2_000_000));
-    let cached = || pool.alloc_warm(size, None).or_else(|| pool.alloc_warm_within(size, patience));
+    let request = request(client, size);
+    let cached = || {
+        let hold =
+            pool.alloc_warm(request, None).or_else(|| pool.alloc_warm_within(request, patience))?;
+        Some(hand_out(pool, client, hold))
+    };
     match (size >= 2 * PAGE && !pool.is_debug()).then(|| guarded(None, cached)).flatten() {
-        Some(hold) => hold.addr() as *mut c_void,
-        None => dlpool_malloc(pool, size, None),
+        Some(block) => block,
+        None => dlpool_malloc(pool, client, size, None),
     }
 }
 
 /// Takes a block of host memory in which every byte is zero.
-pub extern "C" fn dlpool_calloc(pool: &Pool, size: usize) -> *mut c_void {
+pub extern "C" fn dlpool_calloc(pool: &Pool, client: Client, size: usize) -> *mut c_void {
     guarded(ptr::null_mut(), || {
-        let Some(block) = alloc(pool, size, None) else { return ptr::null_mut() };
+        let Some(block) = alloc(pool, request(client, size), None) else { return ptr::null_mut() };
         let (addr, lazy) = (block.hold.addr(), size >= LAZY_ZEROS && !pool.is_debug());
         for dirty in [0..block.zeroed.start, block.zeroed.end..size] {
             // SAFETY: the bytes lie in the new block, which is anonymous memory if `lazy` is set.
             unsafe { transfer::clear_host(addr + dirty.start, dirty.len(), lazy) };
         }
-        addr as *mut c_void
+        hand_out(pool, client, block.hold)
     })
 }
 
@@ -95,13 +121,18 @@ pub unsafe extern "C" fn dlpool_free(pool: &Pool, ptr: *mut c_void, stream: usiz
 ///
 /// # Safety
 /// The pointer must have come from these functions, for this pool.
-pub unsafe extern "C" fn dlpool_realloc(pool: &Pool, old: *mut c_void, size: usize) -> *mut c_void {
+pub unsafe extern "C" fn dlpool_realloc(
+    pool: &Pool,
+    client: Client,
+    old: *mut c_void,
+    size: usize,
+) -> *mut c_void {
     guarded(ptr::null_mut(), || {
         let Some(old_size) = pool.size_at(old as usize) else { return ptr::null_mut() };
         if pool.resize_at(old as usize, size).is_some() {
             return old;
         }
-        let new = dlpool_malloc(pool, size, None);
+        let new = dlpool_malloc(pool, client, size, None);
         if !new.is_null() {
             // SAFETY: both blocks are in use and at least this long; the caller gives up the old.
             unsafe {

@@ -4,6 +4,7 @@
 #![warn(missing_docs)]
 
 pub mod abi;
+pub mod clients;
 mod imports;
 pub mod numpy;
 pub mod xla_cpu;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use dlpool_core::Pool;
 
 use crate::abi::{dlpool_calloc, dlpool_free, dlpool_malloc, dlpool_owns, dlpool_realloc};
+use crate::clients::NUMPY;
 use crate::{SMALLEST, imports, xla_cpu};
 
 /// An array starts this far into its block, as a large one from glibc does. JAX copies such an
@@ -74,7 +75,7 @@ unsafe extern "C" fn malloc(context: *mut c_void, size: usize) -> *mut c_void {
     // SAFETY: see above.
     unsafe {
         let Context { pool, previous, .. } = &*context.cast();
-        from_pool(size, SMALLEST, |size| dlpool_malloc(pool, size, None))
+        from_pool(size, SMALLEST, |size| dlpool_malloc(pool, NUMPY, size, None))
             .unwrap_or_else(|| (previous.malloc)(previous.context, size))
     }
 }
@@ -83,8 +84,10 @@ unsafe extern "C" fn calloc(context: *mut c_void, count: usize, each: usize) -> 
     // SAFETY: see above.
     unsafe {
         let Context { pool, previous, smallest_zeros } = &*context.cast();
-        from_pool(count.saturating_mul(each), *smallest_zeros, |size| dlpool_calloc(pool, size))
-            .unwrap_or_else(|| (previous.calloc)(previous.context, count, each))
+        from_pool(count.saturating_mul(each), *smallest_zeros, |size| {
+            dlpool_calloc(pool, NUMPY, size)
+        })
+        .unwrap_or_else(|| (previous.calloc)(previous.context, count, each))
     }
 }
 
@@ -94,7 +97,9 @@ unsafe extern "C" fn realloc(context: *mut c_void, ptr: *mut c_void, size: usize
     unsafe {
         let Context { pool, previous, .. } = &*context.cast();
         match dlpool_owns(pool, block_of(ptr)) {
-            true => array_in(dlpool_realloc(pool, block_of(ptr), size.saturating_add(OFFSET))),
+            true => {
+                array_in(dlpool_realloc(pool, NUMPY, block_of(ptr), size.saturating_add(OFFSET)))
+            }
             false => (previous.realloc)(previous.context, ptr, size),
         }
     }

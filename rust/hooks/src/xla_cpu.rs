@@ -9,6 +9,7 @@ use std::sync::{Arc, OnceLock};
 use dlpool_core::{ALIGN, Pool};
 
 use crate::abi::{dlpool_free, dlpool_malloc_patiently, dlpool_owns, dlpool_realloc};
+use crate::clients::JAX;
 use crate::imports::{Import, Redirection, Refusal};
 use crate::{SMALLEST, Served};
 
@@ -54,7 +55,7 @@ unsafe extern "C" fn posix_memalign(out: *mut *mut c_void, align: usize, size: u
     let suits = size >= SMALLEST && align.is_power_of_two() && align <= ALIGN;
     if let Some(pool) = POOL.get().filter(|_| suits) {
         SERVED.set();
-        let block = dlpool_malloc_patiently(pool, size);
+        let block = dlpool_malloc_patiently(pool, JAX, size);
         if !block.is_null() {
             // SAFETY: the caller passes a place for the result.
             unsafe { out.write(block) };
@@ -81,7 +82,7 @@ unsafe extern "C" fn realloc(ptr: *mut c_void, size: usize) -> *mut c_void {
     // SAFETY: as in `free`.
     unsafe {
         match POOL.get().filter(|pool| dlpool_owns(pool, ptr)) {
-            Some(pool) => dlpool_realloc(pool, ptr, size),
+            Some(pool) => dlpool_realloc(pool, JAX, ptr, size),
             None => libc::realloc(ptr, size),
         }
     }

@@ -13,6 +13,7 @@ use dlpool_core::Pool;
 
 use crate::Served;
 use crate::abi::{dlpool_free, dlpool_malloc};
+use crate::clients::JAX;
 use crate::imports::{Import, Redirection, Refusal};
 
 const SUCCESS: u32 = 0;
@@ -101,7 +102,7 @@ unsafe extern "C" fn alloc(out: *mut usize, size: usize, from: *mut c_void, hand
             return theirs(out, size, from, handle);
         };
         SERVED.set();
-        out.write(dlpool_malloc(pool, size, stream.as_ref()) as usize);
+        out.write(dlpool_malloc(pool, JAX, size, stream.as_ref()) as usize);
         if out.read() == 0 { OUT_OF_MEMORY } else { SUCCESS }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use dlpool_core::{Allocation, Error, Pool, Stream, Upkeep};
+use dlpool_core::{Allocation, Error, Pool, Request, Stream, Upkeep};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
@@ -18,14 +18,14 @@ const SLICE: Duration = Duration::from_millis(50);
 pub fn allocate_cold(
     py: Python<'_>,
     pool: &Pool,
-    nbytes: usize,
+    request: Request,
     stream: Option<&Stream>,
     timeout: Option<Duration>,
 ) -> PyResult<Allocation> {
     static COLLECT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let time_left = || deadline.map_or(SLICE, |at| at.saturating_duration_since(Instant::now()));
-    let mut result = py.detach(|| pool.alloc(nbytes, stream));
+    let mut result = py.detach(|| pool.alloc(request, stream));
     let mut round = 0_u64;
     loop {
         match result {
@@ -44,7 +44,7 @@ pub fn allocate_cold(
         let generation = PyTuple::new(py, [if round == 1 { 2 } else { 0 }])?;
         interpreter::call(COLLECT.import(py, "dlpool._garbage", "collect")?, &generation)?;
         let patience = time_left().min(SLICE);
-        result = py.detach(|| pool.alloc_or_wait(nbytes, stream, patience));
+        result = py.detach(|| pool.alloc_or_wait(request, stream, patience));
         round += 1;
     }
 }

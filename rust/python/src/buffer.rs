@@ -17,7 +17,8 @@ use crate::errors::OrRaise;
 use crate::export::Export;
 use crate::layout::Layout;
 use crate::pool::Pool;
-use crate::{interpreter, stream, view};
+use crate::share::{RawHandle, Sharing};
+use crate::{interpreter, site, stream, view};
 
 /// A block of a pool's memory with a shape and a dtype, in C order. Pools make buffers.
 ///
@@ -34,6 +35,8 @@ pub struct Buffer {
     raw: AtomicBool,
     /// Stands for consumers that keep this object alive and never say when they are done.
     lasting_export: OnceLock<Py<Export>>,
+    /// Set if other processes can map the block.
+    sharing: Option<Box<Sharing>>,
 }
 
 /// A buffer that keeps a stream object alive. Only these pay for the garbage collector's attention.
@@ -57,9 +60,15 @@ impl Drop for WithStreamObject {
 
 impl Buffer {
     #[inline]
-    pub fn new(pool: Py<Pool>, hold: Hold, layout: Layout, named: Option<Box<Stream>>) -> Self {
+    pub fn new(
+        pool: Py<Pool>,
+        hold: Hold,
+        layout: Layout,
+        named: Option<Box<Stream>>,
+        sharing: Option<Box<Sharing>>,
+    ) -> Self {
         let (hold, raw) = (Mutex::new(Some(hold)), AtomicBool::new(false));
-        Self { pool, hold, layout, named, raw, lasting_export: OnceLock::new() }
+        Self { pool, hold, layout, named, raw, lasting_export: OnceLock::new(), sharing }
     }
 
     fn core(&self) -> &core::Pool {
@@ -73,6 +82,18 @@ impl Buffer {
     fn with_hold<T>(&self, action: impl FnOnce(&Hold) -> T) -> PyResult<T> {
         let outcome = self.hold().as_ref().map(action);
         outcome.ok_or_else(|| PyValueError::new_err("this buffer has been released"))
+    }
+
+    fn check_process(&self) -> PyResult<()> {
+        self.sharing.as_ref().map_or(Ok(()), |sharing| sharing.check_process())
+    }
+
+    #[inline]
+    fn give_up(&self, hold: Hold) {
+        run_upkeep(self.core().release(hold));
+        if let Some(sharing) = &self.sharing {
+            sharing.withdraw(self.core());
+        }
     }
 
     /// The handle of the stream on which its copies and fills run.
@@ -104,6 +125,7 @@ impl Buffer {
     /// A device may use it in the order of `stream`. For any other, call `record_stream` first.
     #[getter]
     fn ptr(&self, py: Python<'_>) -> PyResult<usize> {
+        self.check_process()?;
         if self.pool.get().device == Device::Pinned {
             let export = self._export(false)?;
             if let Some(copy) = self.with_hold(|hold| self.core().pending(hold))? {
@@ -191,7 +213,24 @@ impl Buffer {
     /// The label that was given with the request, or None.
     #[getter]
     fn tag(&self) -> PyResult<Option<String>> {
-        self.with_hold(|hold| self.core().tag(hold).as_deref().map(String::from))
+        self.with_hold(|hold| self.core().describe(hold).label.tag.as_deref().map(String::from))
+    }
+
+    /// Whether it was made with `shared=True`.
+    #[getter]
+    fn is_shared(&self) -> bool {
+        self.sharing.as_ref().is_some_and(|sharing| sharing.is_owned)
+    }
+
+    /// Offers the block to other processes: until this buffer is released or, to `hand_over` a
+    /// frozen one, until it has been opened.
+    fn _offer(&self, hand_over: bool) -> PyResult<RawHandle> {
+        let sharing = self.sharing.as_ref().filter(|sharing| sharing.is_owned);
+        let sharing = sharing.ok_or_else(|| {
+            PyValueError::new_err("only a buffer that was made with shared=True can be shared")
+        })?;
+        sharing.check_process()?;
+        self.with_hold(|hold| sharing.offer(&self.pool.get().core, hold, hand_over))?
     }
 
     /// Whether `release` has been called.
@@ -214,8 +253,9 @@ impl Buffer {
 
     /// Adds a user lock. The block stays in use, with or without this buffer, until each lock has
     /// had its `unlock`.
-    fn lock(&self) -> PyResult<()> {
-        self.with_hold(|hold| self.core().lock(Target::Held(hold)))?.or_raise()
+    fn lock(&self, py: Python<'_>) -> PyResult<()> {
+        let site = site::if_wanted(py, self.core());
+        self.with_hold(|hold| self.core().lock(Target::Held(hold), site))?.or_raise()
     }
 
     /// Lifts one user lock.
@@ -228,7 +268,7 @@ impl Buffer {
     fn release(&self) {
         let hold = self.hold().take();
         if let Some(hold) = hold {
-            run_upkeep(self.core().release(hold));
+            self.give_up(hold);
         }
     }
 
@@ -245,6 +285,7 @@ impl Buffer {
     pub fn _export(&self, writable: bool) -> PyResult<Export> {
         let pool = self.pool.get();
         pool.core.usable().or_raise()?;
+        self.check_process()?;
         let stream = self.own_stream()?;
         let hold = self.with_hold(|hold| pool.core.export(hold, writable))?;
         Ok(Export::new(&pool.core, pool.device, stream, hold, self.layout.clone()))
@@ -276,8 +317,14 @@ impl Buffer {
     /// Makes the block read-only for good. Raises `BufferError` if something can write to it.
     fn _freeze(&self) -> PyResult<()> {
         let lasting = self.lasting_export.get().is_some_and(|export| export.get().writable());
-        self.with_hold(|hold| self.core().freeze(hold))?.map_err(|writer| {
+        self.check_process()?;
+        let outcome = self.with_hold(|hold| match &self.sharing {
+            Some(sharing) => sharing.freeze(self.core(), hold),
+            None => Ok(self.core().freeze(hold)),
+        });
+        outcome??.map_err(|writer| {
             PyBufferError::new_err(match writer {
+                Writer::Foreign => "its owner, or another process, can write to its memory",
                 Writer::UserLock => "it has a user lock",
                 Writer::Export if lasting => {
                     "__cuda_array_interface__ or np.ndarray(buffer=) has exported it for life"
@@ -320,7 +367,7 @@ impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
         if let Some(hold) = self.hold.get_mut().unwrap_or_else(PoisonError::into_inner).take() {
-            run_upkeep(self.pool.get().core.release(hold));
+            self.give_up(hold);
         }
     }
 }

@@ -1,10 +1,14 @@
 //! Which Python exception each failure becomes.
 
 use dlpool_backends as backends;
-use dlpool_core::{Error, NativeError};
+use dlpool_backends::share::OpenError;
+use dlpool_core::{Error, NativeError, OutOfMemory};
 use dlpool_hooks::Refusal;
-use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
-use pyo3::{PyErr, PyResult, create_exception};
+use pyo3::create_exception;
+use pyo3::exceptions::{PyMemoryError, PyPermissionError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+
+use crate::inspect;
 
 create_exception!(dlpool, OutOfMemoryError, PyMemoryError, "A pool has no room for a request.");
 create_exception!(
@@ -25,10 +29,38 @@ impl Failure for Error {
     fn into_py_err(self) -> PyErr {
         let message = self.to_string();
         match self {
-            Self::OutOfMemory(_) => OutOfMemoryError::new_err(message),
+            Self::OutOfMemory(figures) => Python::attach(|py| {
+                let error = OutOfMemoryError::new_err(message);
+                add_figures(error.value(py), &figures).err().unwrap_or(error)
+            }),
             Self::Native(_) | Self::Forked(_) => DeviceError::new_err(message),
             Self::UnannouncedCapture(_) => PyRuntimeError::new_err(message),
-            Self::UnknownPointer(_) | Self::NotLocked(_) => PyValueError::new_err(message),
+            Self::UnknownPointer(_) | Self::AlreadyListed(_) | Self::NotLocked(_) => {
+                PyValueError::new_err(message)
+            }
+        }
+    }
+}
+
+fn add_figures(error: &Bound<'_, PyAny>, figures: &OutOfMemory) -> PyResult<()> {
+    let OutOfMemory { device, requested, limit, stats, largest, exported_bytes, .. } = figures;
+    error.setattr("device", device)?;
+    error.setattr("requested_bytes", requested)?;
+    error.setattr("limit", limit)?;
+    error.setattr("lock_bytes", stats.lock_bytes)?;
+    error.setattr("lock_buffers", stats.lock_buffers)?;
+    error.setattr("exported_bytes", exported_bytes)?;
+    error.setattr("cached_bytes", stats.alloc_bytes - stats.lock_bytes)?;
+    error.setattr("reserved_bytes", stats.reserved_bytes)?;
+    error.setattr("largest", inspect::rows(error.py(), largest)?)
+}
+
+impl Failure for OpenError {
+    fn into_py_err(self) -> PyErr {
+        match self {
+            Self::Released | Self::OwnerGone(_) => PyValueError::new_err(self.to_string()),
+            Self::Denied(_) => PyPermissionError::new_err(self.to_string()),
+            Self::Native(error) => error.into_py_err(),
         }
     }
 }

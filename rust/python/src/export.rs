@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use dlpool_backends::Device;
 use dlpool_backends::transfer::{Side, Whose};
-use dlpool_core::{Hold, Pool, Stream, Target};
+use dlpool_core::{Hold, Pool, Stream};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -14,7 +14,7 @@ use pyo3::types::PyCapsule;
 use crate::allocate::run_upkeep;
 use crate::errors::OrRaise;
 use crate::layout::{Dims, Layout};
-use crate::{dlpack, stream, view};
+use crate::{dlpack, site, stream, view};
 
 /// A hold that can be dropped on any thread, at any time: that calls neither Python nor a driver.
 pub struct Lease(ManuallyDrop<(Arc<Pool>, Hold)>);
@@ -113,9 +113,13 @@ impl Export {
         self.add_use(&stream.unwrap_or(Stream::UNKNOWN))
     }
 
-    /// Lifts one user lock, whether or not the buffer is still there.
-    fn unlock(&self) -> PyResult<()> {
-        self.pool.unlock(Target::Held(&self.hold)).map(run_upkeep).or_raise()
+    /// Adds a user lock that only `close_scope` lifts, whether or not the buffer is still there.
+    fn open_scope(&self, py: Python<'_>) {
+        self.pool.open_scope(&self.hold, site::if_wanted(py, &self.pool));
+    }
+
+    fn close_scope(&self) -> PyResult<()> {
+        self.pool.close_scope(&self.hold).or_raise()
     }
 
     /// A DLPack capsule with a hold of its own. `flags` is None for the kind without a version.

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr;
 
 use dlpool_backends::Device;
-use dlpool_hooks::{numpy, xla_cpu, xla_cuda};
+use dlpool_hooks::{clients, numpy, xla_cpu, xla_cuda};
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -12,6 +12,7 @@ use pyo3::types::PyCapsule;
 
 use crate::errors::{InstallError, OrRaise};
 use crate::pool::Pool;
+use crate::site;
 
 /// Raises unless the loaded jaxlib can be redirected.
 #[pyfunction]
@@ -68,6 +69,7 @@ pub fn serve_numpy(
             ));
         };
         if let Some(pool) = pool.filter(|pool| pool.device == Device::Host) {
+            clients::FIND_SITE.get_or_init(|| site::of_this_thread);
             let handler = numpy::handler((*pool.core).clone(), previous, huge_pages);
             ffi::PyCapsule_SetPointer(capsule, ptr::from_mut(handler).cast());
         }

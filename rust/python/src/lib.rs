@@ -10,9 +10,13 @@ mod dtype;
 mod errors;
 mod export;
 mod hooks;
+mod inspect;
 mod interpreter;
 mod layout;
 mod pool;
+mod record;
+mod share;
+mod site;
 mod stream;
 mod view;
 
@@ -27,7 +31,10 @@ mod _core {
         errors::{DeviceError, InstallError, OutOfMemoryError},
         export::Export,
         hooks::{check_xla_cpu, redirect_xla_cuda, serve_numpy, serve_xla, xla_has_asked},
+        inspect::{add_site, forgotten_locks, list_blocks, reset},
         pool::Pool,
+        record::Recording,
+        share::{open_shared, unclaimed},
         stream::create_stream,
     };
 

@@ -1,12 +1,14 @@
 //! `dlpool.Pool`.
 
 use std::mem::ManuallyDrop;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use dlpool_backends::{Device, cuda, env, transfer};
-use dlpool_core::{self as core, Options, Settings, Stream, Target};
+use dlpool_core::{self as core, Client, Label, Options, Request, Settings, Stream, Target};
+use dlpool_hooks::clients;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyString};
@@ -18,7 +20,8 @@ use crate::capture::Capture;
 use crate::copy::detach_if_slow;
 use crate::errors::OrRaise;
 use crate::layout::Layout;
-use crate::stream;
+use crate::share::Sharing;
+use crate::{inspect, site, stream};
 
 /// A private, thread-safe pool of one device's memory. `get_pool` gives the shared ones.
 ///
@@ -49,6 +52,7 @@ struct Keywords<'a, 'py> {
     stream: Option<Arg<'a, 'py>>,
     timeout: Given<'py>,
     tag: Option<Arg<'a, 'py>>,
+    shared: bool,
 }
 
 impl Pool {
@@ -56,8 +60,9 @@ impl Pool {
     #[inline(always)]
     fn allocate<'py>(
         slf: &Bound<'py, Self>,
+        client: Client,
         layout: Layout,
-        Keywords { stream, timeout, tag }: Keywords,
+        Keywords { stream, timeout, tag, shared }: Keywords,
     ) -> PyResult<(Bound<'py, Buffer>, Range<usize>)> {
         let timeout = match timeout.0 {
             None => Some(Duration::ZERO),
@@ -67,14 +72,19 @@ impl Pool {
         let Self { core: pool, default_stream, .. } = slf.get();
         let named = stream.map(|stream| slf.get().choose(stream)).transpose()?;
         let on = named.as_deref().or(default_stream.as_ref());
-        let block = match pool.alloc_warm(layout.nbytes, on) {
-            Some(hold) => hold.into(),
-            None => allocate_cold(slf.py(), pool, layout.nbytes, on, timeout)?,
-        };
-        if let Some(tag) = tag {
-            pool.set_tag(&block.hold, tag);
+        let request = Request { nbytes: layout.nbytes, client, shared };
+        if shared {
+            slf.get().check_can_share()?;
         }
-        let buffer = Buffer::new(slf.clone().unbind(), block.hold, layout, named);
+        let block = match pool.alloc_warm(request, on) {
+            Some(hold) => hold.into(),
+            None => allocate_cold(slf.py(), pool, request, on, timeout)?,
+        };
+        if tag.is_some() || pool.wants_labels() {
+            pool.set_label(&block.hold, Label { tag, site: site::if_wanted(slf.py(), pool) });
+        }
+        let sharing = shared.then(Sharing::owned);
+        let buffer = Buffer::new(slf.clone().unbind(), block.hold, layout, named, sharing);
         let buffer = match stream.filter(|stream| !stream.is_instance_of::<PyInt>()) {
             None => Bound::new(slf.py(), buffer)?,
             Some(object) => {
@@ -97,6 +107,15 @@ impl Pool {
         }
         stream::present(value.py(), &self.core, &stream)?;
         Ok(Box::new(stream))
+    }
+
+    #[cold]
+    fn check_can_share(&self) -> PyResult<()> {
+        if !matches!(self.device, Device::Host | Device::Cuda(_)) {
+            let message = format!("shared=True needs host or CUDA memory, not {}", self.device);
+            return Err(PyValueError::new_err(message));
+        }
+        Ok(())
     }
 
     fn configure(&self, py: Python<'_>, change: impl FnOnce(&mut Settings) + Send) {
@@ -164,23 +183,28 @@ impl Pool {
     /// protocol; by default, CUDA's default stream.
     ///
     /// If there is no room, waits up to `timeout` seconds (None: for ever) for a release, then
-    /// raises `OutOfMemoryError`. `tag` labels the block in that error's message.
-    #[pyo3(signature = (nbytes, *, stream=None, timeout=Given(None), tag=None))]
-    #[pyo3(text_signature = "($self, nbytes, *, stream=None, timeout=0, tag=None)")]
+    /// raises `OutOfMemoryError`. `tag` labels the block in that error's message, in
+    /// `objects()` and in traces. With `shared`, other processes can map it: see `Buffer.share`.
+    #[pyo3(signature = (nbytes, *, stream=None, timeout=Given(None), tag=None, shared=false))]
+    #[pyo3(text_signature = "($self, nbytes, *, stream=None, timeout=0, tag=None, shared=False)")]
     fn alloc<'py>(
         slf: &Bound<'py, Self>,
         nbytes: Arg,
         stream: Option<Arg>,
         timeout: Given,
         tag: Option<Arg>,
+        shared: bool,
     ) -> PyResult<Bound<'py, Buffer>> {
         let layout = Layout::bytes(args::size("nbytes", nbytes)?);
-        Ok(Self::allocate(slf, layout, Keywords { stream, timeout, tag })?.0)
+        Ok(Self::allocate(slf, clients::DLPOOL, layout, Keywords { stream, timeout, tag, shared })?
+            .0)
     }
 
     /// Returns a buffer whose contents are undefined. The keywords are those of `alloc`.
-    #[pyo3(signature = (shape, dtype, *, stream=None, timeout=Given(None), tag=None))]
-    #[pyo3(text_signature = "($self, shape, dtype, *, stream=None, timeout=0, tag=None)")]
+    #[pyo3(signature = (shape, dtype, *, stream=None, timeout=Given(None), tag=None, shared=false))]
+    #[pyo3(
+        text_signature = "($self, shape, dtype, *, stream=None, timeout=0, tag=None, shared=False)"
+    )]
     fn empty<'py>(
         slf: &Bound<'py, Self>,
         shape: Arg,
@@ -188,13 +212,22 @@ impl Pool {
         stream: Option<Arg>,
         timeout: Given,
         tag: Option<Arg>,
+        shared: bool,
     ) -> PyResult<Bound<'py, Buffer>> {
-        Ok(Self::allocate(slf, Layout::parse(shape, dtype)?, Keywords { stream, timeout, tag })?.0)
+        Ok(Self::allocate(
+            slf,
+            clients::DLPOOL,
+            Layout::parse(shape, dtype)?,
+            Keywords { stream, timeout, tag, shared },
+        )?
+        .0)
     }
 
     /// Returns a buffer in which every byte is zero. The keywords are those of `alloc`.
-    #[pyo3(signature = (shape, dtype, *, stream=None, timeout=Given(None), tag=None))]
-    #[pyo3(text_signature = "($self, shape, dtype, *, stream=None, timeout=0, tag=None)")]
+    #[pyo3(signature = (shape, dtype, *, stream=None, timeout=Given(None), tag=None, shared=false))]
+    #[pyo3(
+        text_signature = "($self, shape, dtype, *, stream=None, timeout=0, tag=None, shared=False)"
+    )]
     fn zeros<'py>(
         slf: &Bound<'py, Self>,
         shape: Arg,
@@ -202,9 +235,15 @@ impl Pool {
         stream: Option<Arg>,
         timeout: Given,
         tag: Option<Arg>,
+        shared: bool,
     ) -> PyResult<Bound<'py, Buffer>> {
         let layout = Layout::parse(shape, dtype)?;
-        let (buffer, zeroed) = Self::allocate(slf, layout, Keywords { stream, timeout, tag })?;
+        let (buffer, zeroed) = Self::allocate(
+            slf,
+            clients::DLPOOL,
+            layout,
+            Keywords { stream, timeout, tag, shared },
+        )?;
         let (device, addr, stream) =
             (slf.get().device, buffer.get().addr()?, buffer.get().stream_handle());
         for dirty in [0..zeroed.start, zeroed.end..buffer.get().layout.nbytes] {
@@ -216,10 +255,45 @@ impl Pool {
         Ok(buffer)
     }
 
+    /// `alloc`, for a block that counts as CuPy's.
+    fn _alloc_for_cupy<'py>(
+        slf: &Bound<'py, Self>,
+        nbytes: usize,
+        stream: Arg,
+    ) -> PyResult<Bound<'py, Buffer>> {
+        let keywords =
+            Keywords { stream: Some(stream), timeout: Given(None), tag: None, shared: false };
+        Ok(Self::allocate(slf, clients::CUPY, Layout::bytes(nbytes), keywords)?.0)
+    }
+
+    /// Returns a one-dimensional uint8 buffer over memory that is not the pool's.
+    ///
+    /// The block is listed and can be locked, but it is never counted, cached or freed. `owner` is
+    /// kept alive until the block has lost its last lock and the device has finished with it.
+    #[pyo3(signature = (ptr, nbytes, owner=None, *, tag=None))]
+    fn adopt(
+        slf: &Bound<'_, Self>,
+        ptr: Arg,
+        nbytes: Arg,
+        owner: Option<Py<PyAny>>,
+        tag: Option<Arg>,
+    ) -> PyResult<Buffer> {
+        let (addr, nbytes) = (args::count("ptr", ptr)?, args::size("nbytes", nbytes)?);
+        let addr =
+            NonZeroUsize::new(addr).ok_or_else(|| PyValueError::new_err("ptr must not be 0"))?;
+        let tag = tag.map(parse_tag).transpose()?;
+        let Self { core: pool, default_stream, .. } = slf.get();
+        pool.usable().and_then(|()| pool.check_unlisted(addr.get())).or_raise()?;
+        let keeper = owner.map(|owner| Box::new(owner) as _);
+        let hold = pool.adopt(addr, nbytes, default_stream.as_ref(), false, keeper);
+        pool.set_label(&hold, Label { tag, site: site::if_wanted(slf.py(), pool) });
+        Ok(Buffer::new(slf.clone().unbind(), hold, Layout::bytes(nbytes), None, None))
+    }
+
     /// Adds a user lock to the block that starts at `ptr`. It stays in use, with or without its
     /// buffer, until each lock has had its `unlock`.
     fn lock(&self, ptr: Arg) -> PyResult<()> {
-        self.core.lock(address(ptr)?).or_raise()
+        self.core.lock(address(ptr)?, site::if_wanted(ptr.py(), &self.core)).or_raise()
     }
 
     /// Lifts one user lock from the block that starts at `ptr`.
@@ -259,6 +333,7 @@ impl Pool {
 
     /// The fields of `Stats`, in order.
     fn _counters(&self) -> [u64; 12] {
+        run_upkeep(self.core.glance_at_loans());
         let stats = self.core.stats();
         [
             stats.lock_bytes as u64,
@@ -376,6 +451,7 @@ impl Drop for Pool {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let core = unsafe { ManuallyDrop::take(&mut self.core) };
+        inspect::keep_if_locked(&core);
         Python::attach(|py| py.detach(|| drop(core)));
     }
 }

@@ -7,12 +7,12 @@ use bytesize::ByteSize;
 use cudarc::driver::sys::{
     CUdevice, CUdevice_attribute, CUdeviceptr, CUmemAccess_flags, CUmemAccessDesc,
     CUmemAllocationGranularity_flags, CUmemAllocationHandleType, CUmemAllocationProp,
-    CUmemAllocationType, CUmemLocation, CUmemLocationType,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType, CUstream,
 };
 use dlpool_core::{Backend, DeviceInfo, Event, NativeError, PAGE, Span, Stream};
 
-use super::{Context, Driver, event};
-use crate::Device;
+use super::{Context, Driver, IpcHandle, create_stream, event};
+use crate::{Device, share};
 
 pub(crate) struct Cuda {
     info: DeviceInfo,
@@ -165,6 +165,31 @@ impl Backend for Cuda {
     fn free_segment(&self, segment: Span) -> Result<(), NativeError> {
         // SAFETY: the core passes a span from `alloc_segment`, with which the device has finished.
         self.context.run(|driver| unsafe { driver.cuMemFree_v2(segment.addr() as CUdeviceptr) })
+    }
+
+    /// On a stream of its own, which waits for no other work and breaks no capture.
+    fn poison(&self, block: Span) -> Result<(), NativeError> {
+        let stream = create_stream(self.context.index)? as CUstream;
+        // SAFETY: the core passes a new block, and the stream is destroyed after its last use.
+        self.context.run(|driver| unsafe {
+            let filled =
+                driver.cuMemsetD8Async(block.addr() as CUdeviceptr, 0xFF, block.size(), stream);
+            filled.and(driver.cuStreamSynchronize(stream)).and(driver.cuStreamDestroy_v2(stream))
+        })
+    }
+
+    fn alloc_shared(&self, size: usize) -> Result<usize, NativeError> {
+        let addr = self.alloc_segment(size)?;
+        let entered =
+            IpcHandle::of(self.context, addr).and_then(|ipc| share::add_cuda(addr, size, ipc));
+        entered.map(|()| addr).inspect_err(|_| {
+            // SAFETY: nobody has seen the segment.
+            let _ = self.context.run(|driver| unsafe { driver.cuMemFree_v2(addr as CUdeviceptr) });
+        })
+    }
+
+    fn free_shared(&self, segment: Span) -> Result<(), NativeError> {
+        share::forget(segment.addr(), || self.free_segment(segment))
     }
 
     fn record(&self, stream: &Stream) -> Result<Option<Arc<dyn Event>>, NativeError> {

@@ -68,6 +68,7 @@ functions! {
     cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
     cuCtxRecordEvent(context: CUcontext, event: CUevent);
     cuStreamCreate(stream: *mut CUstream, flags: c_uint);
+    cuStreamDestroy_v2(stream: CUstream);
     cuStreamGetId(stream: CUstream, id: *mut c_ulonglong);
     cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
     cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus)
@@ -81,6 +82,10 @@ functions! {
     cuEventSynchronize(event: CUevent);
     cuMemAlloc_v2(addr: *mut CUdeviceptr, size: usize);
     cuMemFree_v2(addr: CUdeviceptr);
+    cuDeviceGetUuid_v2(uuid: *mut CUuuid, device: CUdevice);
+    cuIpcGetMemHandle(handle: *mut CUipcMemHandle, addr: CUdeviceptr);
+    cuIpcOpenMemHandle_v2(addr: *mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint);
+    cuIpcCloseMemHandle(addr: CUdeviceptr);
     cuMemHostAlloc(addr: *mut *mut c_void, size: usize, flags: c_uint);
     cuMemFreeHost(addr: *mut c_void);
     cuMemGetAllocationGranularity(

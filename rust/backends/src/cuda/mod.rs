@@ -4,6 +4,7 @@ mod context;
 mod device;
 mod driver;
 mod event;
+mod ipc;
 mod pinned;
 mod stream;
 
@@ -11,5 +12,6 @@ pub(crate) use context::Context;
 pub(crate) use device::Cuda;
 pub(crate) use driver::{Driver, device_count, has_device, mark_forked};
 pub(crate) use event::record;
+pub(crate) use ipc::{IpcHandle, IpcMapping};
 pub(crate) use pinned::Pinned;
 pub use stream::{LEGACY, create_stream, default_stream, default_streams, resolve};

@@ -8,7 +8,7 @@ use cudarc::driver::sys::CU_MEMHOSTALLOC_PORTABLE;
 use dlpool_core::{Backend, DeviceInfo, Event, NativeError, Span, Stream};
 
 use super::{Context, event};
-use crate::host::RAM;
+use crate::host::{self, RAM};
 
 pub(crate) struct Pinned {
     info: DeviceInfo,
@@ -47,6 +47,10 @@ impl Backend for Pinned {
     fn free_segment(&self, segment: Span) -> Result<(), NativeError> {
         // SAFETY: the core passes a span from `alloc_segment`, with which every device has finished.
         self.context.run(|driver| unsafe { driver.cuMemFreeHost(segment.addr() as *mut c_void) })
+    }
+
+    fn poison(&self, block: Span) -> Result<(), NativeError> {
+        host::poison(block)
     }
 
     fn record(&self, stream: &Stream) -> Result<Option<Arc<dyn Event>>, NativeError> {

@@ -1,0 +1,85 @@
+"""What is in a pool, block by block."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from typing import Literal, NamedTuple, TextIO
+
+from dlpool import _core
+from dlpool._core import Pool, size_text
+from dlpool._install import find_sites
+
+
+class Block(NamedTuple):
+    """One row of `objects()` or `reset()`."""
+
+    id: int | None
+    """Tells it from the pool's other blocks at this time. A run of wholly free pages has none."""
+    ptr: int
+    nbytes: int
+    """The bytes asked for or, once it is released, those that it has."""
+    manager_lock: bool
+    user_lock: bool
+    exports: int
+    tag: str | None
+    state: Literal["in_use", "adopted", "pending", "cached", "released"]
+    """The device may still be working on a pending block. Only `reset()` lists released ones."""
+    held_by: tuple[str, ...]
+    """Any of "buffer", "jax", "numpy", "cupy", "export", "graph", "locked() scope", "user lock"."""
+    site: str | None
+    """The line that asked for it. It is known in debug mode, and while recording."""
+    locked_at: str | None
+    """Likewise, the line of its latest user lock."""
+
+
+def objects(self: Pool) -> list[Block]:
+    """Returns a row for each block, in use or cached, in the order of their addresses."""
+    if self.debug:
+        find_sites()
+    return _core.list_blocks(self)
+
+
+def reset(self: Pool) -> list[Block]:
+    """Waits for the device, lifts every user lock, and returns all memory that can be returned.
+
+    It never frees what a buffer, an export, an open `locked()` scope, a graph or an installed
+    framework holds.
+
+    Returns:
+        A row for each block that there was. Its `state` is "released", or else `held_by` says why
+        it is still there.
+    """
+    return _core.reset(self)
+
+
+def print_mem_info(self: Pool, msg: str = "", *, file: TextIO | None = None) -> None:
+    """Prints ArrayFire's table of the blocks, under the title `msg`."""
+    row = "| {:>18} | {:>10} | {:>7} | {:>9} |".format
+    header = row("POINTER", "SIZE", "AF LOCK", "USER LOCK")
+    rule, answer = "-" * len(header), ("No", "Yes")
+    rows = [
+        row(hex(b.ptr), size_text(b.nbytes), answer[b.manager_lock], answer[b.user_lock])
+        for b in objects(self)
+    ]
+    title = [msg] if msg else []
+    print(*title, f"Device: {self.device}", rule, header, rule, *rows, rule, sep="\n", file=file)
+
+
+def _report_forgotten_locks(pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    for device, blocks in _core.forgotten_locks():
+        for block in blocks:
+            tag = "" if block.tag is None else f" {block.tag!r}"
+            print(
+                f"dlpool: a user lock was never released: {size_text(block.nbytes)}{tag} at "
+                f"{block.ptr:#x} on {device}\n"
+                f"  allocated at {block.site or 'an unknown line'}\n"
+                f"  locked at {block.locked_at or 'an unknown line'}",
+                file=sys.__stderr__,
+            )
+
+
+atexit.register(_report_forgotten_locks, os.getpid())

@@ -1,0 +1,55 @@
+"""Buffers across processes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from dlpool import _core
+from dlpool._arrays import check_readable
+from dlpool._core import Buffer
+from dlpool._core import unclaimed as unclaimed
+from dlpool._shared import get_pool
+
+
+class Handle(NamedTuple):
+    """Names a shared buffer for `dlpool.open`, in any process of the same user on this machine."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    device: str
+    """As its owner names it."""
+    key: tuple[int, int, int, int, int]
+
+
+def share(self: Buffer) -> Handle:
+    """Returns a picklable handle, with which other processes map this buffer without a copy.
+
+    The buffer must have been made with `shared=True`. The handle goes stale when this buffer is
+    released. While it is open anywhere it counts as a writable export, and keeps the block in use.
+    """
+    check_readable(self)
+    self.synchronize()
+    return Handle(self.shape, self.dtype.name, self.device, self._offer(False))
+
+
+def hand_over(buf: Buffer) -> Handle:
+    """Freezes a shared host buffer, and returns a handle that keeps the block by itself until it
+    has been opened once and closed."""
+    buf._freeze()
+    return Handle(buf.shape, buf.dtype.name, buf.device, buf._offer(True))
+
+
+def open(handle: Handle) -> Buffer:
+    """Returns a buffer over the memory that a handle from `Buffer.share` names.
+
+    It is read-only if the owner's is frozen. Releasing it, and its exports, closes the handle.
+
+    Raises:
+        ValueError: The handle is stale: its buffer has been released, or its process has exited.
+        PermissionError: That process is another user's.
+    """
+    if not isinstance(handle, Handle):
+        raise TypeError(f"handle must come from Buffer.share(), not be {type(handle).__name__}")
+    if 0 in handle.shape:
+        return get_pool(handle.device).empty(handle.shape, handle.dtype)
+    return _core.open_shared(handle.key, handle.shape, handle.dtype, get_pool)

@@ -1,0 +1,49 @@
+//! A shared host segment in this process's address space.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use dlpool_core::NativeError;
+use libc::c_void;
+
+use super::ledger::{Ledger, Segment};
+use crate::host::{self, failure};
+
+/// From Linux 6.1.
+const MADV_COLLAPSE: i32 = 25;
+
+pub(super) struct Mapping {
+    pub addr: usize,
+    pub segment: Segment,
+}
+
+impl Mapping {
+    pub fn new(ledger: &Ledger, segment: Segment) -> Result<Self, NativeError> {
+        let size = segment.size as usize;
+        let mapping =
+            Self { addr: host::map(size, libc::PROT_NONE, libc::MAP_NORESERVE)?, segment };
+        let (addr, flags) = (mapping.addr as *mut c_void, libc::MAP_SHARED | libc::MAP_FIXED);
+        let (fd, offset) = (ledger.file.as_raw_fd(), segment.offset as i64);
+        // SAFETY: it replaces the range that has just been reserved.
+        match unsafe { libc::mmap(addr, size, host::READ_WRITE, flags, fd, offset) } {
+            libc::MAP_FAILED => Err(failure("mmap", io::Error::last_os_error())),
+            _ => Ok(mapping),
+        }
+    }
+
+    /// Asks for huge pages, which most systems do not give a memfd by themselves. Without them its
+    /// first fill takes ten times as long as that of private memory.
+    pub fn collapse(&self) -> bool {
+        // SAFETY: the range is this mapping, and the call changes no byte.
+        unsafe {
+            libc::madvise(self.addr as *mut c_void, self.segment.size as usize, MADV_COLLAPSE) == 0
+        }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping, which whatever uses the memory keeps alive.
+        unsafe { libc::munmap(self.addr as *mut c_void, self.segment.size as usize) };
+    }
+}

@@ -1,0 +1,137 @@
+//! The owner's side of a shared block.
+
+use std::sync::Arc;
+use std::{mem, process};
+
+use dlpool_core::{Event, Hold, NativeError, Pool, Stream, Writer};
+
+use super::ledger::{Ledger, Record, SLOTS, Terms};
+use super::{Handle, books};
+
+/// A record in the ledger. Its slot is free again when this is dropped.
+struct Entry {
+    ledger: Arc<Ledger>,
+    slot: u64,
+    record: Record,
+}
+
+impl Entry {
+    fn set(&self, terms: Terms) -> Result<(), NativeError> {
+        self.ledger.write(self.slot, &Record { terms: terms as u64, ..self.record })
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        books().own.as_mut().and_then(|own| own.slots.try_remove(self.slot as usize));
+    }
+}
+
+/// The end of a loan: nobody has the block open, and nobody can open it.
+impl Event for Entry {
+    fn is_done(&self) -> Result<bool, NativeError> {
+        Ok(self.ledger.read(self.slot)?.has(Terms::Withdrawn)
+            && !self.ledger.is_marked(self.record.marks())?)
+    }
+
+    fn wait(&self, _stream: Option<&Stream>) -> Result<(), NativeError> {
+        Err(NativeError::other("the end of a loan can only be polled"))
+    }
+}
+
+/// Lets other processes open a shared block until this is dropped. The block stays in use until
+/// the last of them has closed it.
+pub struct Offer {
+    pool: Arc<Pool>,
+    held: Option<(Hold, Entry)>,
+    handle: Handle,
+}
+
+impl Offer {
+    /// Offers a block for writing or, if it is frozen, for reading.
+    pub fn new(pool: &Arc<Pool>, block: &Hold) -> Result<Self, NativeError> {
+        Self::on(if pool.is_frozen(block) { Terms::Frozen } else { Terms::Writable }, pool, block)
+    }
+
+    /// Offers a frozen block until it has been opened once, however long that takes.
+    pub fn hand_over(pool: &Arc<Pool>, block: &Hold) -> Result<Handle, NativeError> {
+        let mut offer = Self::on(Terms::HandedOver, pool, block)?;
+        offer
+            .held
+            .take()
+            .into_iter()
+            .for_each(|(hold, entry)| pool.release_when(hold, Arc::new(entry)));
+        Ok(offer.handle)
+    }
+
+    fn on(terms: Terms, pool: &Arc<Pool>, block: &Hold) -> Result<Self, NativeError> {
+        let (addr, nbytes) = (block.addr() as u64, pool.describe(block).nbytes as u64);
+        let mut books = books();
+        let own = books.own()?;
+        let segment = own.segments.range(..=block.addr()).next_back().map(|(_, &segment)| segment);
+        let segment = segment.filter(|segment| addr + nbytes <= segment.addr + segment.size);
+        let segment =
+            segment.ok_or_else(|| NativeError::other("the block is in no shared segment"))?;
+        if own.slots.len() as u64 == SLOTS {
+            return Err(NativeError::other(format!(
+                "at most {SLOTS} buffers can be shared at once"
+            )));
+        }
+        own.last_token += 1;
+        let (token, start) = (own.last_token, addr - segment.addr);
+        let (ledger, slot) =
+            (own.ledger.clone(), own.slots.insert(terms == Terms::HandedOver) as u64);
+        drop(books);
+        let handle = Handle { owner: ledger.owner, slot, token };
+        let entry =
+            Entry { ledger, slot, record: Record { terms: 0, token, segment, start, nbytes } };
+        entry.set(terms)?;
+        Ok(Self { pool: pool.clone(), held: Some((pool.export(block, false), entry)), handle })
+    }
+
+    /// What an opener needs.
+    pub fn handle(&self) -> Handle {
+        self.handle
+    }
+
+    /// Freezes the block unless something can write to it, in this process or in another.
+    pub fn freeze(&self) -> Result<Result<(), Writer>, NativeError> {
+        let Some((hold, entry)) = self.held.as_ref().filter(|(hold, _)| !self.pool.is_frozen(hold))
+        else {
+            return Ok(Ok(()));
+        };
+        entry.set(Terms::Freezing)?;
+        let marks = entry.record.marks();
+        let outcome = entry
+            .ledger
+            .is_marked(marks.start + 1..marks.end)
+            .map(|open| if open { Err(Writer::Foreign) } else { self.pool.freeze(hold) });
+        entry.set(if matches!(outcome, Ok(Ok(()))) { Terms::Frozen } else { Terms::Writable })?;
+        outcome
+    }
+}
+
+impl Drop for Offer {
+    /// The pool looks at the loan at its next glance.
+    fn drop(&mut self) {
+        match self.held.take() {
+            Some(inherited) if self.handle.owner.pid != process::id() => mem::forget(inherited),
+            Some((hold, entry)) => {
+                // If this fails, the loan never ends, which is safe.
+                let _ = entry.set(Terms::Withdrawn);
+                self.pool.release_when(hold, Arc::new(entry));
+            }
+            None => {}
+        }
+    }
+}
+
+/// How many of this process's hand-overs nobody has opened yet.
+pub fn unclaimed() -> Result<usize, NativeError> {
+    let books = books();
+    let Some(own) = &books.own else { return Ok(0) };
+    let mut slots = own.slots.iter().filter(|&(_, &is_hand_over)| is_hand_over);
+    slots.try_fold(0, |count, (slot, _)| {
+        Ok(count + usize::from(own.ledger.read(slot as u64)?.has(Terms::HandedOver)))
+    })
+}

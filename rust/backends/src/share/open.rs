@@ -1,0 +1,146 @@
+//! The opener's side of a shared block.
+
+use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex};
+use std::{process, thread};
+
+use bytemuck::Zeroable;
+use dlpool_core::{Keeper, NativeError, without_signals};
+
+use super::ledger::{Ledger, Mark, Owner, Record, Segment, Terms};
+use super::mapping::Mapping;
+use super::{Handle, OpenError, books, lock};
+use crate::Device;
+use crate::cuda::{IpcHandle, IpcMapping};
+
+/// A process whose blocks this one has opened.
+pub(super) struct Peer {
+    ledger: Arc<Ledger>,
+    /// By offset. They are kept for reuse, since the first touch of a mapping is slow.
+    mappings: Mutex<BTreeMap<u64, Arc<Mapping>>>,
+}
+
+/// Another process's block.
+pub struct Opened {
+    /// The device, as this process names it.
+    pub device: Device,
+    /// The first byte.
+    pub addr: NonZeroUsize,
+    /// The size.
+    pub nbytes: usize,
+    /// Whether nobody can write to it any more.
+    pub frozen: bool,
+    /// Dropping this closes the block.
+    pub keeper: Keeper,
+}
+
+/// The mapping goes before the mark: CUDA memory must not be freed while it is mapped elsewhere.
+struct Open {
+    held: ManuallyDrop<(Keeper, Mark)>,
+    pid: u32,
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        // A forked child has inherited none of the locks.
+        if self.pid == process::id() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.held) };
+        }
+    }
+}
+
+/// Maps the block that a handle names, and keeps its owner from reusing it.
+pub fn open(handle: Handle) -> Result<Opened, OpenError> {
+    crate::fork::install_handlers();
+    let peer = Peer::of(handle.owner)?;
+    let (record, mark) = peer.hold(handle)?;
+    let Record { segment, start, nbytes, .. } = record;
+    let (device, base, mapping): (_, _, Keeper) = if segment.ipc == IpcHandle::zeroed() {
+        let mapping = peer.map(segment)?;
+        (Device::Host, mapping.addr, Box::new(mapping))
+    } else if handle.owner.pid == process::id() {
+        (Device::Cuda(segment.ipc.device()?), segment.addr as usize, Box::new(()))
+    } else {
+        let mapping = IpcMapping::new(&segment.ipc)?;
+        (Device::Cuda(segment.ipc.device()?), mapping.addr, Box::new(mapping))
+    };
+    if record.has(Terms::HandedOver) {
+        peer.ledger.write(handle.slot, &Record { terms: Terms::Withdrawn as u64, ..record })?;
+    }
+    Ok(Opened {
+        device,
+        addr: NonZeroUsize::new(base + start as usize).ok_or(OpenError::Released)?,
+        nbytes: nbytes as usize,
+        frozen: !record.has(Terms::Writable),
+        keeper: Box::new(Open { held: ManuallyDrop::new((mapping, mark)), pid: process::id() }),
+    })
+}
+
+impl Peer {
+    fn of(owner: Owner) -> Result<Arc<Self>, OpenError> {
+        let mut books = books();
+        if let Some(peer) = books.peers.get(&owner) {
+            return Ok(peer.clone());
+        }
+        let own = books.own.as_ref().map(|own| own.ledger.clone()).filter(|own| own.owner == owner);
+        let ledger = own.clone().map_or_else(|| Ledger::open(owner).map(Arc::new), Ok)?;
+        let peer = Arc::new(Self { ledger, mappings: Mutex::default() });
+        if own.is_none() {
+            let (watched, builder) =
+                (peer.clone(), thread::Builder::new().name("dlpool-peer".into()));
+            without_signals(|| builder.spawn(move || watched.outlive()))
+                .map_err(|error| NativeError::other(format!("cannot start a thread: {error}")))?;
+        }
+        books.peers.insert(owner, peer.clone());
+        Ok(peer)
+    }
+
+    /// Waits for the owner's end. Then its memory is held only by what this process has mapped.
+    fn outlive(&self) {
+        while self.ledger.await_owners_end() == Err(nix::Error::EINTR) {}
+        if self.ledger.has_live_owner().is_ok_and(|alive| !alive) {
+            books().peers.remove(&self.ledger.owner);
+            for mapping in lock(&self.mappings).values() {
+                if self.ledger.is_marked(mapping.segment.range()).is_ok_and(|open| !open) {
+                    let _ = self.ledger.punch(&mapping.segment);
+                }
+            }
+        }
+    }
+
+    fn hold(&self, handle: Handle) -> Result<(Record, Mark), OpenError> {
+        let ledger = &self.ledger;
+        loop {
+            let record = ledger.read(handle.slot)?;
+            if record.token != handle.token || record.has(Terms::Withdrawn) {
+                return Err(OpenError::Released);
+            }
+            let mark =
+                ledger.mark(record.marks().start + u64::from(record.has(Terms::Writable)))?;
+            if !ledger.has_live_owner()? {
+                return Err(OpenError::OwnerGone(handle.owner.pid));
+            }
+            if ledger.read(handle.slot)? == record && !record.has(Terms::Freezing) {
+                return Ok((record, mark));
+            }
+            drop(mark);
+            thread::yield_now();
+        }
+    }
+
+    fn map(&self, segment: Segment) -> Result<Arc<Mapping>, NativeError> {
+        let mut mappings = lock(&self.mappings);
+        if let Some(mapping) = mappings.get(&segment.offset) {
+            return Ok(mapping.clone());
+        }
+        mappings
+            .retain(|_, old| Arc::strong_count(old) > 1 || !self.ledger.is_punched(&old.segment));
+        let mapping = Arc::new(Mapping::new(&self.ledger, segment)?);
+        mapping.collapse();
+        mappings.insert(segment.offset, mapping.clone());
+        Ok(mapping)
+    }
+}

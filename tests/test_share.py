@@ -1,0 +1,291 @@
+"""Buffers across processes."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+from pathlib import Path
+
+import gpu
+import numpy as np
+import pytest
+from helpers import KIB, MIB, PAGE, eventually, run, sample
+
+import dlpool
+from dlpool._share import hand_over, unclaimed
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:os.fork")
+
+
+@pytest.fixture(params=["host", pytest.param("cuda", marks=gpu.needed)])
+def device(request):
+    return request.param
+
+
+def serve(pipe):
+    """Runs the lines that it is sent, and answers with `result` or the error."""
+    names = {"dlpool": dlpool, "np": np, "hand_over": hand_over}
+    while True:
+        code, given = pipe.recv()
+        names.update(given, result=None)
+        try:
+            exec(code, names)
+            pipe.send(names["result"])
+        except Exception as error:
+            pipe.send(error)
+
+
+class Worker:
+    def __init__(self, method="spawn"):
+        context = multiprocessing.get_context(method)
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs,), daemon=True)
+        self.process.start()
+
+    def __call__(self, code, **given):
+        self.pipe.send((code, given))
+        if isinstance(result := self.pipe.recv(), Exception):
+            raise result
+        return result
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        os.kill(self.process.pid, signal.SIGKILL) if self.process.is_alive() else None
+        self.process.join()
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker() as worker:
+        yield worker
+
+
+def ledgers():
+    """This process's descriptors of dlpool's memfds."""
+    links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    return {path for path in links if "memfd:dlpool-" in os.readlink(path)}
+
+
+def test_another_process_reads_and_fills_a_buffer_in_place(pool, worker):
+    neighbour = pool.zeros(1000, "int32", shared=True)
+    data = sample((300, 7), "bfloat16")
+    buf = pool.asarray(data, shared=True)
+    handle = pickle.loads(pickle.dumps(buf.share()))
+    seen = worker("with dlpool.open(h) as b: result = b.numpy().copy(); b[...] = 9", h=handle)
+    np.testing.assert_array_equal(seen, data, strict=True)
+    assert (buf.numpy() == 9).all()
+    assert not neighbour.numpy().any()
+
+
+def test_an_open_handle_keeps_the_block_until_it_is_closed(pool, worker):
+    buf = pool.empty(MIB, "uint8", shared=True)
+    buf[...], ptr = 1, buf.ptr
+    worker("held = dlpool.open(h)", h=buf.share())
+    del buf
+    others = [pool.zeros(MIB, "uint8", shared=True) for _ in range(3)]
+    assert ptr not in [other.ptr for other in others]
+    del others
+    pool.reset()
+    assert pool.stats().lock_buffers == 1
+    assert worker("result = int(held.numpy().sum()); del held") == MIB
+    assert pool.stats().lock_buffers == 0
+    pool.collect()
+    assert pool.stats().reserved_bytes == 0
+
+
+def test_an_open_handle_counts_as_a_writer(host, worker):
+    buf = host.zeros(8, "int32", shared=True)
+    handle = buf.share()
+    worker("view = dlpool.open(h).numpy()", h=handle)
+    with pytest.raises(BufferError, match="another process"):
+        buf.to_jax(copy=False)
+    worker("view[:] = 5; del view")
+    array = buf.to_jax(copy=False)
+    assert (array.unsafe_buffer_pointer(), int(array.sum())) == (buf.ptr, 40)
+    with pytest.raises(BufferError, match="read-only"):
+        worker("with dlpool.open(h) as b: b[...] = 0", h=handle)
+    assert worker("result = int(dlpool.open(h).numpy().sum())", h=handle) == 40
+
+
+def test_an_opened_buffer_is_copied_for_jax_while_its_owner_can_write(host):
+    buf = host.zeros(8, "int32", shared=True)
+    with pytest.raises(BufferError, match="another process"):
+        dlpool.open(buf.share()).to_jax(copy=False)
+
+
+def test_a_stale_handle_raises_although_its_block_is_offered_again(pool, worker):
+    first = pool.alloc(KIB, shared=True)
+    stale = first.share()
+    first.release()
+    pool.collect()
+    second = pool.alloc(KIB, shared=True)
+    second.share()
+    for call in (lambda: dlpool.open(stale), lambda: worker("dlpool.open(h)", h=stale)):
+        with pytest.raises(ValueError, match="stale: its buffer has been released"):
+            call()
+
+
+def test_a_handle_opens_in_its_own_process_twice(pool):
+    buf = pool.zeros(5, "int32", shared=True)
+    first, second = dlpool.open(buf.share()), dlpool.open(buf.share())
+    first[...] = 3
+    del buf, first
+    assert (second.numpy().tolist(), pool.stats().lock_buffers) == ([3] * 5, 1)
+    del second
+    assert pool.stats().lock_buffers == 0
+
+
+def test_a_killed_worker_gives_its_blocks_back(pool):
+    buf = pool.alloc(MIB, shared=True)
+    with Worker() as doomed:
+        doomed("held = dlpool.open(h)", h=buf.share())
+        del buf
+        assert pool.stats().lock_buffers == 1
+    assert pool.stats().lock_buffers == 0
+    assert pool.collect() == PAGE
+
+
+def test_a_killed_owner_leaves_what_is_open_and_nothing_else():
+    before = ledgers()
+    with Worker() as owner:
+        make = "dlpool.asarray(np.full(1 << 22, 7, 'uint8'), device='host', shared=True)"
+        first, second = owner(f"a, b = {make}, {make}; result = a.share(), b.share()")
+        kept = dlpool.open(first)
+        dlpool.open(second).release()
+    (ledger,) = ledgers() - before
+    eventually(lambda: ledger.stat().st_blocks * 512 < 5 * MIB)
+    assert (kept.numpy() == 7).all()
+    with pytest.raises(ValueError, match="has exited"):
+        dlpool.open(second)
+    del kept
+    eventually(lambda: ledgers() <= before)
+
+
+def test_a_dropped_pool_keeps_what_is_open_and_returns_it_afterwards(worker):
+    buf = dlpool.Pool("host").asarray(np.ones(64 * MIB, "uint8"), shared=True)
+    handle = buf.share()
+    worker("held = dlpool.open(h)", h=handle)
+    del buf
+    ledger = Path(f"/proc/self/fd/{handle.key[1]}")
+    used = ledger.stat().st_blocks * 512
+    assert worker("result = bool(held.numpy().all()); del held")
+    eventually(lambda: ledger.stat().st_blocks * 512 <= used - 64 * MIB)
+
+
+def test_mappings_are_kept_for_reuse_and_dropped_with_their_segments(host, worker):
+    count = "result = open('/proc/self/maps').read().count('memfd:dlpool-')"
+    addresses, counts = set(), []
+    for step in range(12):
+        buf = host.alloc(4 * MIB, shared=True)
+        addresses.add(worker("result = dlpool.open(h).ptr", h=buf.share()))
+        del buf
+        if step == 4:
+            assert (len(addresses), host.stats().native_allocs) == (1, 1)
+        if step >= 4:
+            host.collect()
+            counts.append(worker(count))
+    assert max(counts) <= counts[0]
+
+
+def test_a_hand_over_outlives_its_buffer_and_opens_once(worker):
+    make = "dlpool.asarray(np.arange(50, dtype='int32'), device='host', shared=True)"
+    handle = worker(f"result = hand_over({make})")
+    count = "result = dlpool._share.unclaimed(), dlpool.get_pool('host').stats().lock_buffers"
+    assert worker(count) == (1, 1)
+    buf = dlpool.open(handle)
+    array = buf.to_jax(copy=False)
+    assert (array.unsafe_buffer_pointer(), array.tolist()) == (buf.ptr, list(range(50)))
+    with pytest.raises(ValueError, match="stale"):
+        dlpool.open(handle)
+    assert (worker(count), unclaimed()) == ((0, 1), 0)
+    del buf, array
+    eventually(lambda: worker(count) == (0, 0))
+
+
+def test_a_forked_child_never_allocates_from_its_parents_shared_segments():
+    script = """
+        import os, dlpool, pytest
+        pool = dlpool.Pool("host")
+        kept, dropped = (pool.zeros(1 << 20, "uint8", shared=True) for _ in range(2))
+        pool.zeros(8 << 20, "uint8", shared=True).release()
+        handle = dropped.share()
+        if (child := os.fork()) == 0:
+            with pytest.raises(BufferError, match="parent process"):
+                kept[...] = 1
+            del kept, dropped
+            mine = [pool.alloc(1 << 20, shared=True) for _ in range(12)]
+            for buf in mine:
+                buf[...] = 1
+            del mine, buf
+            pool.collect()
+            dlpool.open(handle)[0] = 5
+            os._exit(0)
+        kept[-1] = 3
+        assert os.waitpid(child, 0)[1] == 0
+        spare = pool.alloc(8 << 20, shared=True)
+        print(kept.numpy().sum(), dropped.numpy().sum(), spare.numpy().sum(), pool.stats().hits)
+    """
+    assert run(script) == "3 5 0 2"
+
+
+def test_shared_and_private_blocks_have_one_limit_and_different_segments(device):
+    pool = dlpool.Pool(device, limit=4 * MIB, debug=False)
+    pool.alloc(4 * MIB).release()
+    shared = pool.alloc(KIB, shared=True)
+    private = pool.alloc(KIB)
+    assert abs(shared.ptr - private.ptr) >= PAGE
+    with pytest.raises(dlpool.OutOfMemoryError):
+        pool.alloc(PAGE, shared=True)
+    del shared
+    assert pool.alloc(3 * MIB).nbytes == 3 * MIB
+    assert pool.stats().peak_reserved_bytes == 4 * MIB
+
+
+def test_sharing_works_in_debug_mode(device, worker):
+    pool = dlpool.Pool(device, debug=True)
+    buf = pool.empty(3, "float32", shared=True)
+    assert worker("held = dlpool.open(h); result = np.isnan(held.numpy()).all()", h=buf.share())
+    del buf
+    assert pool.stats().reserved_bytes == 12
+    worker("del held")
+    assert pool.stats().reserved_bytes == 0
+
+
+def test_many_open_handles_need_no_more_descriptors(host, worker):
+    buffers = [host.asarray(np.int32([index]), shared=True) for index in range(2000)]
+    count = "import os; result = len(os.listdir('/proc/self/fd'))"
+    before = worker(count)
+    worker("held = [dlpool.open(h) for h in hs]", hs=[buf.share() for buf in buffers])
+    del buffers
+    assert worker(count) <= before + 1
+    assert worker("result = [int(b.numpy()[0]) for b in held]; del held") == list(range(2000))
+    host.collect()
+    assert host.stats().reserved_bytes == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_cannot_open_a_handle(host):
+    buf = host.alloc(KIB, shared=True)
+    with Worker() as stranger:
+        stranger("import os; np.dtype('uint8').name; os.setgid(65534); os.setuid(65534)")
+        with pytest.raises(PermissionError, match="same user"):
+            stranger("dlpool.open(h)", h=buf.share())
+
+
+def test_bad_requests_to_share_name_their_cause(host):
+    with pytest.raises(ValueError, match="shared=True"):
+        host.alloc(KIB).share()
+    with pytest.raises(TypeError, match=r"Buffer\.share"):
+        dlpool.open("handle")
+    buf = host.alloc(KIB, shared=True)
+    with pytest.raises(ValueError, match="shape and dtype"):
+        dlpool.open(buf.share()._replace(shape=(MIB,)))
+    assert dlpool.open(host.empty((0, 3), "int8", shared=True).share()).shape == (0, 3)
+
+
+@gpu.needed
+def test_pinned_memory_cannot_be_shared(pinned):
+    with pytest.raises(ValueError, match="host or CUDA"):
+        pinned.alloc(KIB, shared=True)
