@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
-use dlpool_core::{ALIGN, Error, Hold, Obstacle, PAGE, Pool, Stream, Target};
+use dlpool_core::{ALIGN, Error, Hold, Obstacle, PAGE, Pool, Request, Stream, Target};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -16,7 +16,8 @@ const CAPACITY: usize = 160 * MIB;
 
 #[derive(Clone, Debug)]
 enum Op {
-    Alloc(usize, u64),
+    /// A size, a stream, and whether it is shared.
+    Alloc(usize, u64, bool),
     /// Work on a block by another stream, or by one that the pool is not told of.
     Use(Index, Option<u64>),
     /// Enough new streams to push old ones out of their lanes.
@@ -28,6 +29,7 @@ enum Op {
     Lock(Index),
     Unlock(Index),
     Collect,
+    Reset,
     Limit(Option<usize>),
     MaxBytes(usize),
     MaxBuffers(usize),
@@ -43,23 +45,26 @@ fn op() -> impl Strategy<Value = Op> {
         2 => 1..30 * MIB,
     ];
     let (index, stream) = (any::<Index>, || 0..5_u64);
+    let shared = proptest::bool::weighted(0.15);
+    let other_stream = proptest::option::weighted(0.8, stream());
     prop_oneof![
-            30 => (size, stream()).prop_map(|(size, stream)| Op::Alloc(size, stream)),
-    10 => (index(), proptest::option::weighted(0.8, stream())).prop_map(|(block, stream)| Op::Use(block, stream)),
-    1 => index().prop_map(Op::Crowd),
-    3 => any::<bool>().prop_map(Op::Quick),
-            34 => (index(), index()).prop_map(|(block, hold)| Op::Release(block, hold)),
-            4 => (index(), any::<bool>()).prop_map(|(block, writable)| Op::Export(block, writable)),
-            4 => (index(), 1..6 * MIB).prop_map(|(block, size)| Op::Resize(block, size)),
+        30 => (size, stream(), shared).prop_map(|(size, on, shared)| Op::Alloc(size, on, shared)),
+        10 => (index(), other_stream).prop_map(|(block, stream)| Op::Use(block, stream)),
+        1 => index().prop_map(Op::Crowd),
+        3 => any::<bool>().prop_map(Op::Quick),
+        34 => (index(), index()).prop_map(|(block, hold)| Op::Release(block, hold)),
+        4 => (index(), any::<bool>()).prop_map(|(block, writable)| Op::Export(block, writable)),
+        4 => (index(), 1..6 * MIB).prop_map(|(block, size)| Op::Resize(block, size)),
         3 => index().prop_map(Op::Lock),
-            8 => index().prop_map(Op::Unlock),
-            2 => Just(Op::Collect),
-            1 => proptest::option::of(0..CAPACITY).prop_map(Op::Limit),
-            1 => (0..2 * CAPACITY).prop_map(Op::MaxBytes),
-            1 => (0..8_usize).prop_map(Op::MaxBuffers),
-            1 => select(&[1, 100, 1024, 4096, 300_000][..]).prop_map(Op::Step),
-            3 => (0..64_u32, any::<bool>()).prop_map(|(mask, oom)| Op::Faults(mask, oom)),
-        ]
+        8 => index().prop_map(Op::Unlock),
+        2 => Just(Op::Collect),
+        1 => Just(Op::Reset),
+        1 => proptest::option::of(0..CAPACITY).prop_map(Op::Limit),
+        1 => (0..2 * CAPACITY).prop_map(Op::MaxBytes),
+        1 => (0..8_usize).prop_map(Op::MaxBuffers),
+        1 => select(&[1, 100, 1024, 4096, 300_000][..]).prop_map(Op::Step),
+        3 => (0..64_u32, any::<bool>()).prop_map(|(mask, oom)| Op::Faults(mask, oom)),
+    ]
 }
 
 struct Block {
@@ -78,7 +83,7 @@ struct Model {
 }
 
 impl Model {
-    fn alloc(&mut self, requested: usize, id: u64) {
+    fn alloc(&mut self, requested: usize, id: u64, shared: bool) {
         let on = self.pool.info().has_driver.then(|| stream(id));
         self.mock.device().streams.given = Some(id);
         let _ = on.map(|on| self.pool.present(&on));
@@ -87,7 +92,7 @@ impl Model {
         let limit = settings.limit.map_or(usize::MAX, |limit| limit.next_multiple_of(PAGE));
         let faultless = self.mock.device().faults.0 == 0;
         self.mock.device().fresh.clear();
-        let block = match self.pool.alloc(requested, on.as_ref()) {
+        let block = match self.pool.alloc(Request { shared, ..requested.into() }, on.as_ref()) {
             Ok(block) => block,
             Err(Error::OutOfMemory(error)) if faultless => {
                 assert!(
@@ -101,7 +106,7 @@ impl Model {
         };
         let addr = block.hold.addr();
         let (bytes, mut device) = (addr..addr + rounded, self.mock.device());
-        assert_eq!(addr % ALIGN, 0);
+        assert_eq!((addr % ALIGN, device.is_shared(addr)), (0, shared));
         assert!(!self.blocks.iter().any(|other| overlap(&other.bytes, &bytes)), "given out twice");
         let ordered = self.pool.info().stream_ordered;
         assert!(device.streams.is_safe(ordered.then_some(id), &bytes), "reused while busy");
@@ -130,6 +135,16 @@ impl Model {
         }
     }
 
+    fn reset(&mut self) {
+        let faultless = self.mock.device().faults.0 == 0;
+        assert!(self.pool.reset().is_ok() || !faultless);
+        // A reset that fails has lifted every lock, or none.
+        if faultless || self.pool.blocks().iter().all(|block| block.user_locks == 0) {
+            self.blocks.retain(|block| !block.holds.is_empty());
+            self.blocks.iter_mut().for_each(|block| block.user_locks = 0);
+        }
+    }
+
     fn use_on(&mut self, index: usize, id: Option<u64>) {
         let block = &self.blocks[index];
         if let Some(hold) = block.holds.first().filter(|_| self.pool.info().has_driver) {
@@ -144,7 +159,8 @@ impl Model {
         self.mock.device().streams.given = None;
         let (pool, count) = (self.pool.clone(), self.blocks.len());
         match op {
-            Op::Alloc(size, stream) => self.alloc(size, stream),
+            Op::Alloc(size, stream, shared) => self.alloc(size, stream, shared),
+            Op::Reset => self.reset(),
             Op::Quick(is_quick) => self.mock.device().is_quick = is_quick,
             Op::Collect => {
                 let (before, faultless) = (pool.stats(), self.mock.device().faults.0 == 0);

@@ -186,7 +186,11 @@ impl State {
     /// Serves a request from the cache if that can be done without a fence.
     pub fn alloc_cached(&mut self, lane: Lane, request: Admitted, search: Search) -> Option<Hold> {
         let id = if request.asked.shared {
-            let run = self.heap.take_shared(request.size())?;
+            // The quick lists may pin pages that have to go to make room for a new segment.
+            let Some(run) = self.heap.take_shared(request.size()) else {
+                self.drain_quick(u32::MAX);
+                return None;
+            };
             self.add_block(self.heap.span(run).addr, Some(run))
         } else {
             let own = self.quick.pop(&self.blocks, self.source(lane), request.rounded);

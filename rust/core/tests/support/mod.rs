@@ -20,6 +20,8 @@ pub struct Device {
     pub ranges: BTreeMap<usize, usize>,
     pub pages: BTreeSet<usize>,
     pub segments: BTreeMap<usize, usize>,
+    /// The addresses of the segments that other processes could map.
+    pub shared: BTreeSet<usize>,
     /// Memory that has been taken since a test last cleared this.
     pub fresh: Vec<Range<usize>>,
     pub streams: Streams,
@@ -47,6 +49,13 @@ impl Device {
         let segment = self.segments.range(..=bytes.start).next_back();
         segment.is_some_and(|(addr, size)| bytes.end <= addr + size)
             || (bytes.start / PAGE..bytes.end.div_ceil(PAGE)).all(|page| self.pages.contains(&page))
+    }
+
+    pub fn is_shared(&self, addr: usize) -> bool {
+        self.shared
+            .range(..=addr)
+            .next_back()
+            .is_some_and(|start| addr < start + self.segments[start])
     }
 
     /// Successive results touch, as a real driver's may.
@@ -171,6 +180,14 @@ impl Backend for Mock {
         assert_eq!(device.segments.remove(&segment.addr()), Some(segment.size()));
         device.frees += 1;
         Ok(())
+    }
+
+    fn alloc_shared(&self, size: usize) -> Result<usize, NativeError> {
+        self.alloc_segment(size).inspect(|&addr| assert!(self.device().shared.insert(addr)))
+    }
+
+    fn free_shared(&self, segment: Span) -> Result<(), NativeError> {
+        self.free_segment(segment).map(|()| assert!(self.device().shared.remove(&segment.addr())))
     }
 
     fn record(&self, stream: &Stream) -> Result<Option<Arc<dyn Event>>, NativeError> {
