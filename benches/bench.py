@@ -1,10 +1,35 @@
 """What the benchmarks share."""
 
+import os
 from collections.abc import Sequence
+from ctypes.util import find_library
 
 from tabulate import tabulate
 
 KIB, MIB = 1 << 10, 1 << 20
+LIBRARIES = {"tcmalloc": "tcmalloc_minimal", "jemalloc": "jemalloc", "mimalloc": "mimalloc"}
+# One heap, of huge pages, that serves every size and never shrinks.
+TUNABLES = {
+    "mmap_max": 0,
+    "trim_threshold": 1 << 40,
+    "top_pad": 64 * MIB,
+    "arena_max": 1,
+    "hugetlb": 1,
+}
+
+
+def allocator_environment(allocator: str) -> dict[str, str] | None:
+    """None if the allocator's library is not installed."""
+    settings = ("LD_PRELOAD", "GLIBC_TUNABLES", "MALLOC_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
+    env["JAX_PLATFORMS"] = "cpu"
+    if allocator == "tuned-glibc":
+        env["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{k}={v}" for k, v in TUNABLES.items())
+    elif allocator in LIBRARIES:
+        if not (library := find_library(LIBRARIES[allocator])):
+            return None
+        env["LD_PRELOAD"] = library
+    return env
 
 
 def size_text(nbytes: int) -> str:

@@ -5,30 +5,19 @@ Every run is a process of its own, on the CPU. A figure is the median of the rou
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from ctypes.util import find_library
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench import MIB, show
+from bench import LIBRARIES, MIB, allocator_environment, show
 from programs import PROGRAMS
 
 IDLE_SECONDS = 15
-LIBRARIES = {"tcmalloc": "tcmalloc_minimal", "jemalloc": "jemalloc", "mimalloc": "mimalloc"}
-# One heap, of huge pages, that serves every size and never shrinks.
-TUNABLES = {
-    "mmap_max": 0,
-    "trim_threshold": 1 << 40,
-    "top_pad": 64 * MIB,
-    "arena_max": 1,
-    "hugetlb": 1,
-}
 ALLOCATORS = ["stock", "dlpool", *LIBRARIES, "tuned-glibc"]
 
 
@@ -59,22 +48,8 @@ class Results:
         return [program for program in self.programs if len(digests(program)) > 1]
 
 
-def environment(allocator: str) -> dict[str, str] | None:
-    """None if the allocator's library is not installed."""
-    settings = ("LD_PRELOAD", "GLIBC_TUNABLES", "MALLOC_")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
-    env["JAX_PLATFORMS"] = "cpu"
-    if allocator == "tuned-glibc":
-        env["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{k}={v}" for k, v in TUNABLES.items())
-    elif allocator in LIBRARIES:
-        if not (library := find_library(LIBRARIES[allocator])):
-            return None
-        env["LD_PRELOAD"] = library
-    return env
-
-
 def measure(programs: list[str], allocators: list[str], rounds: int) -> Results:
-    environments = {name: env for name in allocators if (env := environment(name))}
+    environments = {name: env for name in allocators if (env := allocator_environment(name))}
     if missing := [name for name in allocators if name not in environments]:
         print(f"Left out, as not installed: {', '.join(missing)}")
     results, idling = Results(programs, list(environments)), []

@@ -2,7 +2,7 @@
 
 use std::mem;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::Thread;
 
 use crate::state::State;
@@ -22,7 +22,7 @@ static REGISTRY: Mutex<Registry> =
 
 /// Never called with a pool's locks held.
 pub(crate) fn lock() -> MutexGuard<'static, Registry> {
-    sync::lock(&REGISTRY)
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(crate) fn add(pool: &Arc<Pool>) {
@@ -50,7 +50,7 @@ pub fn set_observer(observer: Option<Arc<dyn Observer>>) {
 /// Every lock of every pool, held so that `fork` copies consistent books. Drop it to go on.
 pub struct Paused<'a> {
     states: Vec<(&'a Pool, Guard<'a, State>)>,
-    _gates: Vec<MutexGuard<'a, ()>>,
+    _gates: Vec<sync::MutexGuard<'a, ()>>,
     registry: MutexGuard<'static, Registry>,
 }
 
@@ -61,7 +61,7 @@ impl<'a> Paused<'a> {
         keep.extend(registry.pools.iter().filter_map(Weak::upgrade));
         // A child never takes or returns a driver's memory, so it can inherit that gate closed.
         let gated = keep.iter().filter(|pool| !pool.info().has_driver);
-        let _gates = gated.map(|pool| sync::lock(&pool.gate)).collect();
+        let _gates = gated.map(|pool| pool.gate.lock()).collect();
         let states = keep.iter().map(|pool| (&**pool, pool.state.lock())).collect();
         Self { states, _gates, registry }
     }

@@ -1,41 +1,13 @@
-//! Random operations, with native calls that fail at random, against a simple model.
+//! Seeded random operations against the model.
 
 mod support;
 
-use std::num::NonZeroUsize;
-use std::ops::Range;
-use std::sync::Arc;
-
-use dlpool_core::{ALIGN, Error, Hold, Obstacle, PAGE, Pool, Request, Stream, Target};
+use dlpool_core::PAGE;
 use proptest::prelude::*;
-use proptest::sample::{Index, select};
+use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use support::{Kind, MIB, Mock, overlap, stream};
-
-const CAPACITY: usize = 160 * MIB;
-
-#[derive(Clone, Debug)]
-enum Op {
-    /// A size, a stream, and whether it is shared.
-    Alloc(usize, u64, bool),
-    /// Work on a block by another stream, or by one that the pool is not told of.
-    Use(Index, Option<u64>),
-    /// Enough new streams to push old ones out of their lanes.
-    Crowd(Index),
-    Quick(bool),
-    Export(Index, bool),
-    Release(Index, Index),
-    Resize(Index, usize),
-    Lock(Index),
-    Unlock(Index),
-    Collect,
-    Reset,
-    Limit(Option<usize>),
-    MaxBytes(usize),
-    MaxBuffers(usize),
-    Step(usize),
-    Faults(u32, bool),
-}
+use support::model::{self, CAPACITY, Index, Op};
+use support::{Kind, MIB};
 
 fn op() -> impl Strategy<Value = Op> {
     let size = prop_oneof![
@@ -67,194 +39,6 @@ fn op() -> impl Strategy<Value = Op> {
     ]
 }
 
-struct Block {
-    bytes: Range<usize>,
-    requested: usize,
-    holds: Vec<Hold>,
-    user_locks: usize,
-}
-
-struct Model {
-    mock: Arc<Mock>,
-    pool: Arc<Pool>,
-    blocks: Vec<Block>,
-    served: u64,
-    newest_stream: u64,
-}
-
-impl Model {
-    fn alloc(&mut self, requested: usize, id: u64, shared: bool) {
-        let on = self.pool.info().has_driver.then(|| stream(id));
-        self.mock.device().streams.given = Some(id);
-        let _ = on.map(|on| self.pool.present(&on));
-        let (before, settings) = (self.pool.stats(), self.pool.settings());
-        let rounded = requested.next_multiple_of(settings.step_size.get());
-        let limit = settings.limit.map_or(usize::MAX, |limit| limit.next_multiple_of(PAGE));
-        let faultless = self.mock.device().faults.0 == 0;
-        self.mock.device().fresh.clear();
-        let block = match self.pool.alloc(Request { shared, ..requested.into() }, on.as_ref()) {
-            Ok(block) => block,
-            Err(Error::OutOfMemory(error)) if faultless => {
-                assert!(
-                    !self.blocks.is_empty() || rounded > limit,
-                    "an idle pool refused: {error}"
-                );
-                assert!(settings.limit.is_some() || matches!(error.obstacle, Obstacle::Backend(_)));
-                return;
-            }
-            Err(error) => return assert!(!faultless, "{error}"),
-        };
-        let addr = block.hold.addr();
-        let (bytes, mut device) = (addr..addr + rounded, self.mock.device());
-        assert_eq!((addr % ALIGN, device.is_shared(addr)), (0, shared));
-        assert!(!self.blocks.iter().any(|other| overlap(&other.bytes, &bytes)), "given out twice");
-        let ordered = self.pool.info().stream_ordered;
-        assert!(device.streams.is_safe(ordered.then_some(id), &bytes), "reused while busy");
-        on.inspect(|_| device.streams.enqueue(id, bytes.clone()));
-        let zeroed = addr + block.zeroed.start..addr + block.zeroed.end;
-        let covers = |fresh: &Range<usize>| fresh.start <= zeroed.start && zeroed.end <= fresh.end;
-        assert!(zeroed.is_empty() || device.fresh.iter().any(covers), "dirty bytes called zero");
-        let after = self.pool.stats();
-        assert_eq!(after.misses - before.misses, u64::from(!device.fresh.is_empty()));
-        assert!(after.reserved_bytes <= limit.max(before.reserved_bytes), "past the limit");
-        self.blocks.push(Block { bytes, requested, holds: vec![block.hold], user_locks: 0 });
-        self.served += 1;
-    }
-
-    /// Lifts a hold or a lock.
-    fn let_go(&mut self, index: usize, hold: Option<usize>) {
-        let block = &mut self.blocks[index];
-        let (addr, hold) = (block.bytes.start, hold.map(|hold| block.holds.swap_remove(hold)));
-        block.user_locks -= usize::from(hold.is_none());
-        if block.holds.is_empty() && block.user_locks == 0 {
-            self.blocks.swap_remove(index);
-        }
-        match hold {
-            Some(hold) => drop(self.pool.release(hold)),
-            None => drop(self.pool.unlock(Target::Addr(addr)).unwrap()),
-        }
-    }
-
-    fn reset(&mut self) {
-        let faultless = self.mock.device().faults.0 == 0;
-        assert!(self.pool.reset().is_ok() || !faultless);
-        // A reset that fails has lifted every lock, or none.
-        if faultless || self.pool.blocks().iter().all(|block| block.user_locks == 0) {
-            self.blocks.retain(|block| !block.holds.is_empty());
-            self.blocks.iter_mut().for_each(|block| block.user_locks = 0);
-        }
-    }
-
-    fn use_on(&mut self, index: usize, id: Option<u64>) {
-        let block = &self.blocks[index];
-        if let Some(hold) = block.holds.first().filter(|_| self.pool.info().has_driver) {
-            self.mock.device().streams.given = id;
-            let _ = id.map(|id| self.pool.present(&stream(id)));
-            self.pool.add_use(hold, &id.map_or(Stream::UNKNOWN, stream)).unwrap();
-            self.mock.device().streams.enqueue(id.unwrap_or(99), block.bytes.clone());
-        }
-    }
-
-    fn apply(&mut self, op: Op) {
-        self.mock.device().streams.given = None;
-        let (pool, count) = (self.pool.clone(), self.blocks.len());
-        match op {
-            Op::Alloc(size, stream, shared) => self.alloc(size, stream, shared),
-            Op::Reset => self.reset(),
-            Op::Quick(is_quick) => self.mock.device().is_quick = is_quick,
-            Op::Collect => {
-                let (before, faultless) = (pool.stats(), self.mock.device().faults.0 == 0);
-                match pool.collect() {
-                    Ok(bytes) => {
-                        let after = pool.stats();
-                        assert_eq!(bytes, before.reserved_bytes - after.reserved_bytes);
-                        assert_eq!(after.alloc_bytes, after.lock_bytes);
-                        assert_eq!(after.alloc_buffers, after.lock_buffers);
-                    }
-                    Err(error) => assert!(!faultless, "{error}"),
-                }
-            }
-            Op::Limit(limit) => drop(pool.configure(|s| s.limit = limit)),
-            Op::MaxBytes(bytes) => drop(pool.configure(|s| s.max_bytes = bytes)),
-            Op::MaxBuffers(count) => drop(pool.configure(|s| s.max_buffers = count)),
-            Op::Step(n) => drop(pool.configure(|s| s.step_size = NonZeroUsize::new(n).unwrap())),
-            Op::Faults(mask, oom) => self.mock.device().faults = (mask, oom),
-            _ if count == 0 => {}
-            Op::Use(block, stream) => self.use_on(block.index(count), stream),
-            Op::Crowd(block) => {
-                for _ in 0..40 {
-                    self.newest_stream += 1;
-                    self.use_on(block.index(count), Some(self.newest_stream));
-                }
-            }
-            Op::Export(block, writable) => {
-                let holds = &mut self.blocks[block.index(count)].holds;
-                let export = holds.first().map(|hold| pool.export(hold, writable));
-                holds.extend(export);
-            }
-            Op::Release(block, hold) => match self.blocks[block.index(count)].holds.len() {
-                0 => self.let_go(block.index(count), None),
-                holds => self.let_go(block.index(count), Some(hold.index(holds))),
-            },
-            Op::Resize(block, size) => {
-                let block = &mut self.blocks[block.index(count)];
-                let addr = block.bytes.start;
-                if !pool.info().has_driver && pool.resize_at(addr, size).is_some() {
-                    let rounded = size.next_multiple_of(pool.settings().step_size.get());
-                    (block.bytes, block.requested) = (addr..addr + rounded, size);
-                    let bytes = block.bytes.clone();
-                    assert_eq!(
-                        self.blocks.iter().filter(|other| overlap(&other.bytes, &bytes)).count(),
-                        1
-                    );
-                }
-            }
-            Op::Lock(block) => {
-                let block = &mut self.blocks[block.index(count)];
-                pool.lock(Target::Addr(block.bytes.start), None).unwrap();
-                block.user_locks += 1;
-            }
-            Op::Unlock(block) => match &self.blocks[block.index(count)] {
-                Block { user_locks: 0, bytes, .. } => {
-                    let refusal = pool.unlock(Target::Addr(bytes.start)).err();
-                    assert!(matches!(refusal, Some(Error::NotLocked(_))));
-                }
-                _ => self.let_go(block.index(count), None),
-            },
-        }
-    }
-
-    fn check(&self) {
-        self.pool.check_invariants();
-        let (stats, device) = (self.pool.stats(), self.mock.device());
-        assert_eq!(stats.lock_buffers, self.blocks.len());
-        assert_eq!(stats.lock_bytes, self.blocks.iter().map(|b| b.bytes.len()).sum());
-        assert_eq!(stats.bytes_allocated, self.blocks.iter().map(|b| b.requested).sum());
-        assert_eq!(stats.reserved_bytes, device.used());
-        assert_eq!((stats.native_allocs, stats.native_frees), (device.allocs, device.frees));
-        assert_eq!(stats.hits + stats.misses, self.served);
-        for block in &self.blocks {
-            assert!(device.has_memory_at(&block.bytes), "a block in use has lost its memory");
-            let locked = self.pool.is_locked(Target::Addr(block.bytes.start)).unwrap();
-            assert_eq!(locked, block.user_locks != 0);
-        }
-    }
-
-    /// Holds wherever no native call has failed.
-    fn check_that_the_cache_is_bounded(&self) {
-        let (stats, settings) = (self.pool.stats(), self.pool.settings());
-        if self.pool.is_debug() || stats.reserved_bytes > settings.max_bytes {
-            // Less than this is not worth a fence for the whole device.
-            let slack = if self.pool.info().has_driver && !self.pool.is_debug() {
-                64 * MIB + 3 * PAGE
-            } else {
-                0
-            };
-            assert!(stats.alloc_bytes <= stats.lock_bytes + slack, "{stats:?} {settings:?}");
-        }
-    }
-}
-
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: std::env::var("PROPTEST_CASES").map_or(600, |cases| cases.parse().unwrap()),
@@ -270,23 +54,6 @@ proptest! {
         debug in proptest::bool::weighted(0.15),
         ops in proptest::collection::vec(op(), 0..400),
     ) {
-        let mock = Mock::new("model", CAPACITY, kind);
-        let pool = mock.pool(|options| (options.paging, options.debug) = (paging, debug));
-        let mut model = Model { mock: mock.clone(), pool, blocks: vec![], served: 0, newest_stream: 100 };
-        for op in ops.into_iter().filter(|op| with_faults || !matches!(op, Op::Faults(..))) {
-            model.apply(op);
-            model.check();
-            if !with_faults {
-                model.check_that_the_cache_is_bounded();
-            }
-        }
-        mock.device().faults.0 = 0;
-        while let Some(block) = model.blocks.first() {
-            model.let_go(0, block.holds.len().checked_sub(1));
-        }
-        model.check();
-        drop(model);
-        let device = mock.device();
-        prop_assert_eq!((device.used(), device.ranges.len()), (0, 0), "a dropped pool leaked");
+        model::run(kind, paging, debug, with_faults, ops);
     }
 }

@@ -1,12 +1,12 @@
 //! Requests that the cache cannot serve at once.
 
-use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{Allocation, Pool};
 use crate::heap::{Claim, Kind, Search};
 use crate::request::Admitted;
-use crate::{Error, Hold, NativeError, Obstacle, OutOfMemory, PAGE, Request, Span, Stream, sync};
+use crate::sync::thread;
+use crate::{Error, Hold, NativeError, Obstacle, OutOfMemory, PAGE, Request, Span, Stream};
 
 /// The most addresses that a pool reserves at a time, unless one request needs more.
 const MAX_RANGE: usize = 256 << 30;
@@ -143,7 +143,7 @@ impl Pool {
         if let Some(hold) = self.alloc_fenced(request, stream, search)? {
             return Ok(hold.into());
         }
-        let _gate = sync::lock(&self.gate);
+        let _gate = self.gate.lock();
         self.free_doomed()?;
         let mut state = self.state.lock();
         let lane = state.enter(stream);
@@ -175,6 +175,7 @@ impl Pool {
         self.hull.include(Span { addr, size });
         let mut state = self.state.lock();
         state.count_native_alloc(size);
+        state.counters.misses += 1;
         let lane = state.enter(stream);
         Ok(state.alloc_new(addr, None, lane, request).into())
     }
@@ -195,6 +196,7 @@ impl Pool {
         self.hull.include(Span { addr, size });
         let mut state = self.state.lock();
         state.count_native_alloc(size);
+        state.counters.misses += 1;
         let (lane, run) = (state.enter(stream), state.heap.add_region(Span { addr, size }, shared));
         state.heap.take_front(run, request.size());
         let hold = state.alloc_new(addr, Some(run), lane, request);
@@ -229,6 +231,8 @@ impl Pool {
             claims.iter().for_each(|claim| state.heap.end_claim(claim));
             return Err(obstacle);
         }
+        // Runs of a stream and clean ones may have been enough together.
+        *if fresh.is_empty() { &mut state.counters.hits } else { &mut state.counters.misses } += 1;
         let run = state.heap.take_stretch(&claims, request.size());
         let hold = state.alloc_new(claims[0].span.addr, Some(run), lane, request);
         let largest = fresh.into_iter().max_by_key(|span| span.size);

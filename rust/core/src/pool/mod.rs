@@ -14,11 +14,11 @@ use by_address::Hull;
 pub use capture::CaptureId;
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
 use crate::state::State;
-use crate::sync::{self, ShortLock};
+use crate::sync::{Gate, ShortLock};
 use crate::{
     Backend, DeviceInfo, Error, Hold, Options, Request, Settings, Stats, Stream, Target, Writer,
     janitor, registry,
@@ -30,7 +30,7 @@ pub struct Pool {
     pub(crate) state: ShortLock<State>,
     /// Held, before `state`, by the one thread that takes or returns memory. That keeps `limit`
     /// exact. Warm requests and releases never wait for it, and no fence runs under it.
-    pub(crate) gate: Mutex<()>,
+    pub(crate) gate: Gate<()>,
     backend: Arc<dyn Backend>,
     hull: Hull,
     debug: bool,
@@ -95,7 +95,7 @@ impl Pool {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self {
             state: ShortLock::new(state),
-            gate: Mutex::new(()),
+            gate: Gate::new(()),
             backend,
             hull: Hull::new(),
             debug,
@@ -215,7 +215,7 @@ impl Pool {
 
     /// Changes settings. Blocks in use keep the size that they have.
     pub fn configure(&self, change: impl FnOnce(&mut Settings)) -> Upkeep<'_> {
-        let _gate = self.usable().ok().map(|()| sync::lock(&self.gate));
+        let _gate = self.usable().ok().map(|()| self.gate.lock());
         let mut state = self.state.lock();
         let idle_timeout = state.settings.idle_timeout;
         change(&mut state.settings);
@@ -256,7 +256,7 @@ impl Pool {
 
     /// Panics if the books are inconsistent.
     pub fn check_invariants(&self) {
-        let _gate = sync::lock(&self.gate);
+        let _gate = self.gate.lock();
         self.state.lock().check_invariants();
     }
 }

@@ -135,7 +135,8 @@ impl Pool {
         let fences: Vec<_> = fences.cloned().collect();
         drop(state);
         fences.iter().try_for_each(|fence| fence.event.wait(onto))?;
-        self.apply(&fences, plan.caches, onto);
+        // A fence for which the host has waited is spent, so all that it covers must move now.
+        self.apply(&fences, if onto.is_none() { !0 } else { plan.caches }, onto);
         Ok(())
     }
 

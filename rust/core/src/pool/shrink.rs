@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{Pool, capture};
 use crate::heap::Kind;
 use crate::state::State;
-use crate::{Error, NativeError, Options, Span, janitor, registry, sync};
+use crate::{Error, NativeError, Options, Span, janitor, registry};
 
 /// The idle clock ticks this often in one `idle_timeout`, so a page goes back after between 1 and
 /// 1.25 times that.
@@ -24,20 +24,20 @@ impl Pool {
 
     /// Returns up to `budget()` bytes of the memory that was last used before `tick`.
     fn shrink(&self, budget: impl Fn() -> usize, tick: u32) -> Result<usize, NativeError> {
-        let mut freed = 0;
-        // What is clean already may be enough, and costs no wait.
-        for fence in [false, true] {
-            if fence {
-                let budget = budget();
-                let Some(wide) = self.state.lock().fence_to_shrink(budget, tick) else { break };
-                self.finish(wide)?;
-            }
-            let _gate = sync::lock(&self.gate);
+        let (mut freed, mut widest) = (0, None);
+        // What is clean already may be enough, and costs no wait. Plain fences come next.
+        loop {
+            let gate = self.gate.lock();
             self.state.lock().drain_quick(tick);
             freed += self.free_doomed()?;
             freed += self.return_pages(budget(), tick)?;
+            drop(gate);
+            let budget = budget();
+            let wide = self.state.lock().fence_to_shrink(budget, tick);
+            let Some(wide) = wide.filter(|_| wide > widest) else { return Ok(freed) };
+            self.finish(wide)?;
+            widest = Some(wide);
         }
-        Ok(freed)
     }
 
     /// Frees the debug blocks with which the device has finished. The caller holds the gate.

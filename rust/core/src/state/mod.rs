@@ -13,7 +13,6 @@ mod watch;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::thread::Thread;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
@@ -24,6 +23,7 @@ use crate::heap::{Heap, RunId, Search};
 use crate::lanes::{CLEAN, Lane, LaneTable, Lanes, bit};
 use crate::quick::{self, QuickLists};
 use crate::request::Admitted;
+use crate::sync::thread::Thread;
 use crate::{DeviceInfo, Event, Hold, Label, Op, Options, Request, Settings, Stats, Stream};
 pub(crate) use captures::Capture;
 use foreign::Departed;
@@ -203,7 +203,7 @@ impl State {
         Some(self.hand_out(id, lane, request))
     }
 
-    /// Serves a request with memory that was just taken from the backend.
+    /// Serves a request with memory that the caller has found and counted.
     pub fn alloc_new(
         &mut self,
         addr: usize,
@@ -212,7 +212,6 @@ impl State {
         request: Admitted,
     ) -> Hold {
         let id = self.add_block(addr, run);
-        self.counters.misses += 1;
         self.hand_out(id, lane, request)
     }
 

@@ -1,6 +1,7 @@
 //! A backend that holds no memory and panics at any misuse.
 #![allow(dead_code, unused_imports, reason = "each test file uses a part")]
 
+pub mod model;
 mod streams;
 
 use std::collections::{BTreeMap, BTreeSet};

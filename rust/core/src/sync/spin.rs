@@ -1,6 +1,5 @@
 //! The lock around a pool's books.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{hint, thread};
 
@@ -41,9 +40,4 @@ impl<T> ShortLock<T> {
             round = round.saturating_add(1);
         }
     }
-}
-
-/// Locks a mutex whose data stays valid if a holder panics.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
