@@ -10,7 +10,7 @@ from math import prod
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
-from dlpool import _core
+from dlpool import _core, _opencl
 from dlpool._core import Buffer, Export, Pool
 from dlpool._shared import get_pool
 
@@ -30,6 +30,20 @@ def on_gpu(buf: Buffer) -> bool:
     return buf.device.startswith("cuda")
 
 
+def on_opencl(x: object) -> bool:
+    return isinstance(x, Buffer) and x.device.startswith("opencl:")
+
+
+def is_addressable(buf: Buffer) -> bool:
+    """Whether the host reads and writes a buffer where it lies."""
+    return _core.opencl_offloads(buf.pool) if on_opencl(buf) else not on_gpu(buf)
+
+
+def staging_pool(x: object) -> Pool:
+    """Where the values of a device's array pass through the host."""
+    return get_pool("host" if on_opencl(x) else "pinned")
+
+
 def check_readable(buf: Buffer) -> None:
     if buf.is_frozen and on_gpu(buf):
         raise BufferError(
@@ -41,7 +55,8 @@ def check_readable(buf: Buffer) -> None:
 def _array_over(buf: Buffer, export: Export) -> NDArray[Any]:
     import numpy as np
 
-    return np.ndarray(buf.shape, buf.dtype, export)  # type: ignore[arg-type, unused-ignore]
+    memory = _core.Mapped(export) if on_opencl(buf) else export
+    return np.ndarray(buf.shape, buf.dtype, memory)  # type: ignore[arg-type, unused-ignore]
 
 
 def lend(buf: Buffer, *, writable: bool) -> NDArray[Any]:
@@ -59,19 +74,17 @@ def numpy(self: Buffer) -> NDArray[Any]:
     """Returns the contents as a NumPy array.
 
     On the host this is a view, which keeps the block in use, and is read-only once the buffer is
-    frozen. From a GPU it is a read-only copy.
+    frozen. From a CUDA or OpenCL device it is a read-only copy.
     """
-    if on_gpu(self):
-        return download(self)
-    return lend(self, writable=True)
+    return lend(self, writable=True) if is_addressable(self) else download(self)
 
 
 def download(x: Any) -> NDArray[Any]:
     if x.nbytes < PINNED_DOWNLOAD_BYTES:
-        array = _borrow(asarray(get_pool("pinned"), x), writable=False).copy()
+        array = _borrow(asarray(staging_pool(x), x), writable=False).copy()
         array.flags.writeable = False
         return array
-    return lend(asarray(get_pool("pinned"), x), writable=False)
+    return lend(asarray(staging_pool(x), x), writable=False)
 
 
 def to_array(
@@ -79,7 +92,7 @@ def to_array(
 ) -> NDArray[Any]:
     import numpy as np
 
-    if copy is False and on_gpu(self):
+    if copy is False and not is_addressable(self):
         raise ValueError(f"a buffer on {self.device} cannot become a NumPy array without a copy")
     return np.array(numpy(self), dtype, copy=copy)
 
@@ -96,7 +109,7 @@ def asarray(self: Pool, x: Any, dtype: DTypeLike | None = None, **keywords: Any)
     elif isinstance(x, bytes):
         x = np.frombuffer(x, np.uint8)
     elif not isinstance(x, np.ndarray) and not is_cuda_array(x):
-        x = np.asarray(x, None if dtype is None else self.empty(0, dtype).dtype)
+        x = np.asarray(_opencl.to_host(x), None if dtype is None else self.empty(0, dtype).dtype)
     if dtype is None:
         dtype = x.dtype if x.dtype.isnative else x.dtype.newbyteorder()
     buf = self.empty(x.shape, dtype, **keywords)
@@ -122,19 +135,19 @@ def write(self: Buffer, key: Any, value: Any) -> None:
     if isinstance(value, bytes):
         self[key] = memoryview(value)
     elif isinstance(value, Buffer):
-        source = get_pool("pinned").asarray(value) if on_gpu(value) else value
+        source = value if is_addressable(value) else staging_pool(value).asarray(value)
         self[key] = _borrow(source, writable=False)
-    elif not on_gpu(self):
-        _borrow(self, writable=True)[key] = value
+    elif is_addressable(self):
+        _borrow(self, writable=True)[key] = _opencl.to_host(value)
     else:
         _write_staged(self, key, value)
 
 
 def _write_staged(buf: Buffer, key: Any, value: Any) -> None:
-    """Lets NumPy apply its rules in pinned memory, and uploads the result."""
+    """Lets NumPy apply its rules on the host, and uploads the result."""
     run = _contiguous_run(buf, key)
     offset, shape = run or (0, buf.shape)
-    with get_pool("pinned").empty(shape, buf.dtype) as staged:
+    with staging_pool(buf).empty(shape, buf.dtype) as staged:
         if run:
             staged[...] = value
         with _partial_write:

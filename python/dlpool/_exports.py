@@ -7,19 +7,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from dlpool import _jax_cuda
-from dlpool._arrays import DEFAULT_STREAM, DLPACK_CUDA, check_readable, on_gpu
+from dlpool._arrays import DEFAULT_STREAM, DLPACK_CUDA, check_readable, on_gpu, on_opencl, staging_pool
 from dlpool._core import Buffer, Export
-from dlpool._shared import get_pool
 
 CPU = (1, 0)
 CUDA_HOST = (3, 0)
+DLPACK_OPENCL = 4
 READ_ONLY, IS_COPIED = 1, 2
 
 
 def dlpack_device(self: Buffer) -> tuple[int, int]:
     """Returns DLPack's device type and index. Pinned memory counts as the CPU's, which every
     consumer accepts."""
-    return (DLPACK_CUDA, int(self.device.removeprefix("cuda:"))) if on_gpu(self) else CPU
+    kind = DLPACK_CUDA if on_gpu(self) else DLPACK_OPENCL if on_opencl(self) else None
+    return CPU if kind is None else (kind, int(self.device.partition(":")[2]))
 
 
 def dlpack(
@@ -37,7 +38,7 @@ def dlpack(
     stream has finished with it. The capsule of a frozen buffer is read-only, or a copy if it has
     no version to say so.
     """
-    if stream == 0 or (self.device == "host" and stream not in (None, -1)):
+    if stream == 0 or (self.stream is None and stream not in (None, -1)):
         raise ValueError(f"DLPack does not allow stream={stream} for a buffer on {self.device}")
     check_readable(self)
     versioned = max_version is not None and max_version[0] >= 1
@@ -46,7 +47,13 @@ def dlpack(
     if device not in (own, CPU, CUDA_HOST if self.device == "pinned" else CPU):
         raise BufferError(f"cannot export a buffer on {self.device} to DLPack device {device}")
 
-    downloads = on_gpu(self) and device == CPU
+    if device[0] == DLPACK_OPENCL:
+        raise BufferError(
+            f"a buffer on {self.device} has no capsule of its own: use to_pyopencl(), or ask for a "
+            'copy on the CPU, as with np.from_dlpack(buf, device="cpu")'
+        )
+
+    downloads = device == CPU != own
     if copy is False and downloads:
         raise BufferError(f"a buffer on {self.device} cannot reach the CPU without a copy")
     unmarked = self.is_frozen and not versioned
@@ -55,7 +62,7 @@ def dlpack(
     copies = bool(copy) or downloads or unmarked
     source = self
     if copies:
-        source = get_pool("pinned").asarray(self) if downloads else duplicate(self)
+        source = staging_pool(self).asarray(self) if downloads else duplicate(self)
     hold = export_to(source, stream)
     flags = IS_COPIED * copies | READ_ONLY * (not hold.writable)
     return hold.capsule(device, flags if versioned else None)

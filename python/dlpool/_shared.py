@@ -18,17 +18,17 @@ _limit: int | None = None
 def get_pool(device: _Device = None) -> Pool:
     """Returns the process's shared pool for a device.
 
-    The device is "host", "pinned", "cuda", "cuda:N" or a `jax.Device`. The default is cuda:0 if
-    there is one, and else the host.
+    The device is "host", "pinned", "cuda", "cuda:N", "opencl", "opencl:N", "opencl-pinned:N" or a
+    `jax.Device`. The default is this thread's current device.
     """
     try:
-        return _pools[device]
+        return _pools[device_name(None) if device is None else device]
     except (KeyError, TypeError):
         pass
     name = device_name(device)
     # Threads that race here all get the first pool; the others never held memory.
     pool = _pools.get(name) or _pools.setdefault(name, Pool(name, limit=_limit))
-    if device is None or isinstance(device, str):  # A jax.Device would keep its backend alive.
+    if isinstance(device, str):  # A jax.Device would keep its backend alive.
         _pools[device] = pool
     return pool
 

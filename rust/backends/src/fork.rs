@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 
 use dlpool_core::{Paused, Pool};
 
-use crate::{cuda, share};
+use crate::{cuda, opencl, share};
 
 /// The pause, and the pools that it borrows.
 type Pause = (Paused<'static>, *mut Vec<Arc<Pool>>);
@@ -38,6 +38,7 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     cuda::mark_forked();
     share::start_afresh();
+    opencl::mark_forked();
     resume(Paused::resume_in_child);
 }
 

@@ -1,4 +1,5 @@
 //! What every backend must do. The CUDA ones need a driver: `make test` gives them the stand-in.
+//! The OpenCL ones need a platform, such as PoCL.
 
 use std::sync::Arc;
 use std::thread;
@@ -22,13 +23,14 @@ fn open(device: Device, paging: bool, debug: bool) -> Arc<Pool> {
 impl Subject {
     fn each(device: Device) -> impl Iterator<Item = Self> {
         [(true, false), (false, false), (true, true)].into_iter().map(move |(paging, debug)| {
-            let staging = (!device.is_host_visible()).then(|| open(Device::Pinned, false, false));
+            let staging =
+                matches!(device, Device::Cuda(_)).then(|| open(Device::Pinned, false, false));
             Self { device, pool: open(device, paging, debug), staging }
         })
     }
 
     fn stream(&self) -> Option<Stream> {
-        (!self.device.is_host_visible()).then(|| cuda::default_stream(0))
+        self.staging.as_ref().map(|_| cuda::default_stream(0))
     }
 
     fn alloc(&self, size: usize) -> Allocation {
@@ -135,4 +137,4 @@ macro_rules! suite {
     )*};
 }
 
-suite!(host: Device::Host, pinned: Device::Pinned, gpu: Device::Cuda(0));
+suite!(host: Device::Host, pinned: Device::Pinned, gpu: Device::Cuda(0), opencl: Device::OpenCl(0), opencl_pinned: Device::OpenClPinned(0));

@@ -7,10 +7,11 @@ use bytesize::ByteSize;
 use dlpool_backends::Device;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::{PyString, PyTuple};
 use pyo3::{ffi, intern};
 
 use crate::errors::OrRaise;
+use crate::opencl;
 
 pub type Arg<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -98,11 +99,23 @@ impl<'py> FromPyObject<'_, 'py> for Given<'py> {
     }
 }
 
-/// A device's name, a `jax.Device`, or `None` for the current device.
+/// A device's name, a row of `devices()`, a `jax.Device`, or `None` for the current device.
 pub fn device(py: Python<'_>, value: Option<Arg>) -> PyResult<Device> {
-    let Some(value) = value else { return py.detach(Device::preferred).or_raise() };
+    let Some(value) = value else {
+        return Device::current().map_or_else(|| py.detach(Device::preferred), Ok).or_raise();
+    };
     if let Ok(text) = value.cast::<PyString>() {
-        return text.to_cow()?.parse().or_raise();
+        let text = text.to_cow()?;
+        return py.detach(|| text.parse()).or_raise();
+    }
+    if value.is_instance_of::<PyTuple>()
+        && let Some(name) = value.getattr_opt(intern!(py, "device"))?
+    {
+        return name.extract::<String>()?.parse().or_raise();
+    }
+    if opencl::is_context(value)? {
+        let message = "a pyopencl context has no shared pool: make one with dlpool.Pool(queue)";
+        return Err(PyTypeError::new_err(message));
     }
     let Some(platform) = value.getattr_opt(intern!(py, "platform"))? else {
         return Err(wrong_type("device", "a name such as \"host\" or a jax.Device", value));

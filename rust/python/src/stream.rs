@@ -16,8 +16,9 @@ const LOWEST_HANDLE: usize = 4096;
 /// Reads a handle, or an object of the CUDA stream protocol.
 pub fn handle(value: &Bound<'_, PyAny>, device: Device) -> PyResult<usize> {
     let py = value.py();
-    if device == Device::Host {
-        return Err(PyValueError::new_err("stream must be None: host memory has no streams"));
+    if !device.has_streams() {
+        let message = format!("stream must be None: {device} memory has no streams");
+        return Err(PyValueError::new_err(message));
     }
     let handle = if value.is_instance_of::<PyInt>() && !value.is_instance_of::<PyBool>() {
         args::count("stream", value)?

@@ -17,7 +17,7 @@ pub(crate) struct Context {
     handle: usize,
 }
 
-pub(super) fn device_at(driver: &Driver, index: u32) -> Result<CUdevice, NativeError> {
+pub(crate) fn device_at(driver: &Driver, index: u32) -> Result<CUdevice, NativeError> {
     let mut device = 0;
     // SAFETY: `device` is a valid place for the result.
     unsafe { driver.cuDeviceGet(&mut device, index as i32) }?;

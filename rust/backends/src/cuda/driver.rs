@@ -12,6 +12,8 @@ use cudarc::driver::sys::{self, *};
 use dlpool_core::NativeError;
 use libloading::Library;
 
+use crate::env;
+
 const OUT_OF_MEMORY: u32 = CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
 const STUB_LIBRARY: u32 = CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
 const NO_DEVICE: u32 = CUresult::CUDA_ERROR_NO_DEVICE as u32;
@@ -54,6 +56,7 @@ functions! {
     cuDriverGetVersion(version: *mut c_int);
     cuDeviceCanAccessPeer(can: *mut c_int, from: CUdevice, to: CUdevice);
     cuDeviceGetCount(count: *mut c_int);
+    cuDeviceGetName(name: *mut c_char, room: c_int, device: CUdevice);
     cuDeviceGet(device: *mut CUdevice, ordinal: c_int);
     cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
     cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, device: CUdevice);
@@ -188,6 +191,7 @@ impl Driver {
 
     fn init(library: &'static Library) -> (Self, Option<u32>) {
         let table = Table::load(library);
+        env::show_load_path("the CUDA driver", table.cuInit.map_or(ptr::null(), |f| f as _));
         // SAFETY: 0 is the only valid flag.
         let status = table.cuInit.map(|init| unsafe { init(0) });
         (Self(table, library), status)

@@ -8,7 +8,7 @@ mod ipc;
 mod pinned;
 mod stream;
 
-pub(crate) use context::Context;
+pub(crate) use context::{Context, device_at};
 pub(crate) use device::Cuda;
 pub(crate) use driver::{Driver, device_count, has_device, mark_forked};
 pub(crate) use event::record;

@@ -1,7 +1,9 @@
 //! Copies and fills. Those that involve a GPU are given to a stream and return at once, unless
-//! others can touch either side. Ordinary host memory has always been read or written by then.
+//! others can touch either side. Ordinary host memory and OpenCL's have always been read or written
+//! by then.
 
 mod host;
+mod opencl;
 mod side;
 mod staged;
 
@@ -10,8 +12,9 @@ use std::ffi::c_void;
 use cudarc::driver::sys::CUstream;
 use dlpool_core::{Error, NativeError, Pool, Stream};
 
-use crate::Device;
 use crate::cuda::{self, Context};
+use crate::opencl::Region;
+use crate::{Device, env};
 pub use host::{clear as clear_host, copy as copy_host};
 use side::link;
 pub use side::{Side, Whose};
@@ -32,8 +35,14 @@ pub unsafe fn clear(
         Device::Cuda(index) => Context::of(index)?.run(|driver| unsafe {
             driver.cuMemsetD8Async(addr as u64, 0, size, stream as CUstream)
         })?,
+        Device::OpenCl(_) => Region::at(addr, size)?.clear()?,
         // SAFETY: the caller vouches for the bytes.
-        Device::Host | Device::Pinned => unsafe { host::clear(addr, size, false) },
+        Device::Host | Device::Pinned | Device::OpenClPinned(_) => unsafe {
+            host::clear(addr, size, false)
+        },
+    }
+    if env::SYNCHRONOUS.is_on() && matches!(device, Device::Cuda(_)) && size != 0 {
+        link(&cuda::resolve(stream, device)?, None)?;
     }
     Ok(())
 }
@@ -49,6 +58,10 @@ pub unsafe fn copy(to: Side, from: Side, size: usize, staging: Option<&Pool>) ->
     if size == 0 || to.addr == from.addr {
         return Ok(());
     }
+    if matches!(to.device, Device::OpenCl(_)) || matches!(from.device, Device::OpenCl(_)) {
+        // SAFETY: the caller vouches for the bytes.
+        return unsafe { opencl::copy(to, from, size, staging) };
+    }
     let (gpu, other) = if to.device.is_host_visible() { (from, to) } else { (to, from) };
     let Some(stream) = gpu.stream_now()?.filter(|_| !gpu.device.is_host_visible()) else {
         to.wait(Whose::All, None)?;
@@ -60,7 +73,7 @@ pub unsafe fn copy(to: Side, from: Side, size: usize, staging: Option<&Pool>) ->
     gpu.wait(Whose::All, Some(&stream))?;
     // An upload from a pinned block that the host may write at any time needs a snapshot.
     let snapshot = from.device == Device::Pinned && from.is_lent() && !stream.is_capturing();
-    let staged = other.device == Device::Host || snapshot;
+    let staged = !other.device.has_streams() || snapshot;
     other.wait(Whose::All, (!staged).then_some(&stream))?;
     // SAFETY: the caller vouches for the bytes, and both sides are now in order.
     unsafe {
@@ -71,7 +84,7 @@ pub unsafe fn copy(to: Side, from: Side, size: usize, staging: Option<&Pool>) ->
         }
     }
     // Those who can touch the memory without asking cannot be told to wait.
-    if gpu.is_lent() || !staged && other.is_lent() {
+    if env::SYNCHRONOUS.is_on() || gpu.is_lent() || !staged && other.is_lent() {
         link(&stream, None)?;
     }
     Ok(())

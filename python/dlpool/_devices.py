@@ -1,0 +1,81 @@
+"""The machine's devices, and each thread's current one."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from dlpool import _core
+from dlpool._shared import get_pool, pools
+
+if TYPE_CHECKING:
+    from dlpool._core import _Device
+
+BACKENDS = ("host", "cuda", "opencl")
+
+
+class Device(NamedTuple):
+    """One row of `devices()`. It serves wherever a device is asked for."""
+
+    device: str
+    """Its name in dlpool, such as "cuda:0"."""
+    backend: str
+    """"host", "cuda" or "opencl"."""
+    platform: str
+    """"Linux", "CUDA" or the name of the OpenCL platform."""
+    index: int  # type: ignore[assignment]
+    """Its place among the devices of its backend."""
+    name: str
+    """The maker's name for it."""
+    memory_size: int | None
+    """The bytes of it that this process may use, if known."""
+    max_bytes: int
+    """That of its shared pool."""
+    version: str
+    """That of the platform."""
+
+
+def split(device: str) -> tuple[str, int]:
+    """The backend and the index in a device's name."""
+    backend, _, index = device.partition(":")
+    return backend, int(index or 0)
+
+
+def devices_of(backend: str) -> list[Device]:
+    """Raises `DeviceError` with the reason if a backend is missing."""
+    in_use = {pool.device: pool.max_bytes for pool in pools()}
+    return [
+        Device(device, backend, platform, index, name, size, in_use.get(device, max_bytes), version)
+        for index, (device, platform, name, size, max_bytes, version) in enumerate(
+            _core.list_devices(f"{backend}:0")
+        )
+    ]
+
+
+def devices() -> list[Device]:
+    """Lists the host, the CUDA devices and the OpenCL devices. `dlpool info` says why a backend
+    is missing.
+
+    This starts the drivers, so a child that is forked later cannot use them.
+    """
+    found = []
+    for backend in BACKENDS:
+        with suppress(_core.DeviceError):
+            found += devices_of(backend)
+    return found
+
+
+def get_device() -> str:
+    """Returns the name of this thread's current device, which is what `device=None` means."""
+    return _core.device_name(None)
+
+
+def set_device(device: _Device) -> None:
+    """Makes a device this thread's current one. None goes back to the default, with which every
+    thread starts: the default GPU if there is one, and else the host."""
+    if device is not None:
+        device = _core.device_name(device)
+        if split(device)[0] not in BACKENDS:
+            raise ValueError(f"{device} is a kind of host memory, and cannot be the current device")
+        get_pool(device)  # A device that cannot be used is refused now.
+    _core.set_device(device)

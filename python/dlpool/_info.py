@@ -1,0 +1,52 @@
+"""The text of `dlpool info`."""
+
+from __future__ import annotations
+
+import sys
+
+from dlpool import _core
+from dlpool._devices import BACKENDS, Device, devices_of, get_device
+
+PACKAGES = ("numpy", "jax", "jaxlib", "pyopencl")
+
+
+def memory_text(nbytes: int | None) -> str:
+    return "unknown" if nbytes is None else _core.size_text(nbytes)
+
+
+def _table(devices: list[Device], current: str | None) -> list[str]:
+    rows = [["", "Device", "Backend", "Platform", "Index", "Name", "Memory", "max_bytes"]]
+    for row in devices:
+        words = ["*" * (row.device == current), row.device, row.backend, row.platform]
+        sizes = map(memory_text, [row.memory_size, row.max_bytes])
+        rows.append([*words, str(row.index), row.name, *sizes])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def info() -> str:
+    """Describes the devices, the versions, the settings, and why a backend is missing."""
+    from importlib.metadata import distributions
+
+    devices, problems, current = [], [], None
+    for backend in BACKENDS:
+        try:
+            devices += devices_of(backend)
+        except (_core.DeviceError, ValueError) as error:
+            cause = str(error).partition(". Host memory")[0].split(" memory: ", 1)[-1]
+            problems.append(f"{backend}: {cause}")
+    try:
+        current = get_device()
+    except (_core.DeviceError, ValueError) as error:
+        problems.append(f"the default device: {error}")
+
+    versions = [f"dlpool {_core.__version__}", f"Python {sys.version.split()[0]}"]
+    versions += [f"{name} {found.version}" for name in PACKAGES for found in distributions(name=name)]
+    settings = [why or f"{name}={value!r}" for name, value, why in _core.settings()]
+    sections = {
+        "Devices (* is the current one)": _table(devices, current) if devices else [],
+        "Not available": problems,
+        "Versions": list(dict.fromkeys(versions + [row.version for row in devices])),
+        "Settings": settings or ["none is set"],
+    }
+    return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)

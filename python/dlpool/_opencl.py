@@ -1,0 +1,54 @@
+"""Pools and buffers for pyopencl, which is imported on first use."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from dlpool._core import Buffer, Pool, opencl_buffer, opencl_queue
+
+if TYPE_CHECKING:
+    import pyopencl
+    import pyopencl.array
+
+
+def queue(self: Pool) -> pyopencl.CommandQueue:
+    """The pyopencl queue that the pool was made with, or else one in its context."""
+    if not self.device.startswith("opencl"):
+        raise AttributeError(f"a pool on {self.device} has no OpenCL context or queue")
+    import pyopencl
+
+    return pyopencl.CommandQueue.from_int_ptr(opencl_queue(self))
+
+
+def context(self: Pool) -> pyopencl.Context:
+    """The pyopencl context that the pool's memory belongs to."""
+    return queue(self).context
+
+
+def allocate(self: Pool, nbytes: int) -> pyopencl.Buffer | None:
+    """Returns a block as a `pyopencl.Buffer`, or None for no bytes: a pool is an `allocator=`.
+
+    The block is reused once that is gone and the commands that use it have finished, on any queue.
+    """
+    return opencl_buffer(self.alloc(nbytes), None)
+
+
+def to_pyopencl(self: Buffer, queue: pyopencl.CommandQueue | None = None) -> pyopencl.array.Array:
+    """Returns a pyopencl array that shares this buffer's memory and keeps it in use.
+
+    `queue` is one of the pool's context; by default, `pool.queue`. From now on, reads and writes of
+    this buffer first wait for it. The results of operations on the array come from the pool too.
+    """
+    if queue is None and self.device.startswith("opencl"):
+        queue = self.pool.queue
+    data = opencl_buffer(self, queue)
+    from pyopencl.array import Array
+
+    return Array(queue, self.shape, self.dtype, allocator=self.pool, data=data)
+
+
+def to_host(x: Any) -> Any:
+    """Reads a pyopencl array, which NumPy cannot. All else stays as it is."""
+    arrays = sys.modules.get("pyopencl.array")
+    return x.get() if isinstance(x, getattr(arrays, "Array", ())) else x

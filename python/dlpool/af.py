@@ -1,0 +1,210 @@
+"""ArrayFire's names for the device manager. They work on the current device's shared pool.
+
+As in ArrayFire, a device's number is its index within the current backend. `set_device` also takes
+a name such as "opencl", which changes the backend.
+"""
+
+from __future__ import annotations
+
+import operator
+from contextlib import suppress
+from threading import Lock
+from typing import TYPE_CHECKING, SupportsIndex
+from weakref import WeakSet
+
+from dlpool import _core, _devices
+from dlpool._core import Buffer, Pool
+from dlpool._info import memory_text
+from dlpool._shared import get_pool, pools
+
+if TYPE_CHECKING:
+    from dlpool._core import _Device, _Size
+
+__all__ = [
+    "alloc_device",
+    "alloc_host",
+    "alloc_pinned",
+    "device_gc",
+    "device_info",
+    "device_mem_info",
+    "free_device",
+    "free_host",
+    "free_pinned",
+    "get_device",
+    "get_device_count",
+    "get_max_bytes",
+    "get_mem_step_size",
+    "info",
+    "is_locked_array",
+    "lock_array",
+    "print_mem_info",
+    "set_device",
+    "set_mem_step_size",
+    "sync",
+    "unlock_array",
+]
+
+# The buffers whose flag is set. It is one user lock, beside any that `locked()` scopes hold.
+_flagged: WeakSet[Buffer] = WeakSet()
+_flagging = Lock()
+
+
+def _current() -> tuple[str, int]:
+    return _devices.split(_devices.get_device())
+
+
+def _named(device: SupportsIndex | _Device) -> _Device:
+    """Reads a device's number. ArrayFire's -1 is the current device."""
+    if not isinstance(device, SupportsIndex):
+        return device
+    index, count = operator.index(device), get_device_count()
+    if not -1 <= index < count:
+        raise ValueError(f"there is no device {index}: the {_current()[0]} backend has {count}")
+    return None if index == -1 else f"{_current()[0]}:{index}"
+
+
+def get_device() -> int:
+    """Returns the number of this thread's current device."""
+    return _current()[1]
+
+
+def set_device(num: SupportsIndex | _Device) -> None:
+    """Makes a device this thread's current one."""
+    _devices.set_device(_named(num) or (None if num is None else _devices.get_device()))
+
+
+def get_device_count() -> int:
+    """Returns the number of devices of the current backend."""
+    return len(_devices.devices_of(_current()[0]))
+
+
+def device_info() -> dict[str, str]:
+    """Returns the current device's name, backend, platform and the platform's version."""
+    backend, index = _current()
+    row = _devices.devices_of(backend)[index]
+    return {"device": row.name, "backend": backend, "toolkit": row.platform, "compute": row.version}
+
+
+def info() -> None:
+    """Prints the devices of the current backend: the current one as [0], the others as -1-."""
+    backend, index = _current()
+    print(f"dlpool v{_core.__version__} ({backend})")
+    for row in _devices.devices_of(backend):
+        number = f"[{row.index}]" if row.index == index else f"-{row.index}-"
+        print(f"{number} {row.platform}: {row.name}, {memory_text(row.memory_size)}")
+
+
+def sync(device: SupportsIndex | _Device = None) -> None:
+    """Waits for a device's work; on OpenCL, that of the queues that its shared pool knows."""
+    _core.synchronize(_named(device))
+
+
+def device_mem_info() -> dict[str, dict[str, int]]:
+    """Returns the four counters: under "lock" what is in use, under "alloc" that and the cache."""
+    stats = get_pool().stats()
+    return {
+        "alloc": {"buffers": stats.alloc_buffers, "bytes": stats.alloc_bytes},
+        "lock": {"buffers": stats.lock_buffers, "bytes": stats.lock_bytes},
+    }
+
+
+def print_mem_info(title: str = "Memory Info", device_id: SupportsIndex | _Device = None) -> None:
+    """Prints a row for each block."""
+    get_pool(_named(device_id)).print_mem_info(title)
+
+
+def device_gc() -> None:
+    """Gives all cached memory back to the system."""
+    get_pool().collect()
+
+
+def get_mem_step_size() -> int:
+    """Returns the number of bytes to a multiple of which requests are rounded up."""
+    return get_pool().step_size
+
+
+def set_mem_step_size(step_bytes: _Size) -> None:
+    """Sets the number of bytes to a multiple of which requests are rounded up."""
+    get_pool().step_size = step_bytes
+
+
+def get_max_bytes() -> int:
+    """Returns the number of reserved bytes past which cached pages are returned."""
+    return get_pool().max_bytes
+
+
+def _alloc(pool: Pool, num_bytes: _Size) -> int:
+    with pool.alloc(num_bytes) as buf:
+        ptr = buf.ptr
+        buf.lock()
+    return ptr
+
+
+def _free(pool: Pool, ptr: SupportsIndex) -> None:
+    """Finds the block on any device of the pool's kind: the current one may have changed."""
+    if ptr == 0:
+        return
+    kind = _devices.split(pool.device)[0]
+    for other in pools():
+        if other is not pool and _devices.split(other.device)[0] == kind:
+            with suppress(ValueError):
+                return other.unlock(ptr)
+    pool.unlock(ptr)
+
+
+def _pinned_pool() -> Pool:
+    backend, index = _current()
+    return get_pool({"cuda": "pinned", "opencl": f"opencl-pinned:{index}"}.get(backend, "host"))
+
+
+def alloc_device(num_bytes: _Size) -> int:
+    """Returns the address of a block on the current device, which `free_device` gives back."""
+    return _alloc(get_pool(), num_bytes)
+
+
+def free_device(ptr: SupportsIndex) -> None:
+    """Gives back a block from `alloc_device`. Any other address but 0 raises `ValueError`."""
+    _free(get_pool(), ptr)
+
+
+def alloc_pinned(num_bytes: _Size) -> int:
+    """Returns the address of host memory that the current device copies from at full speed."""
+    return _alloc(_pinned_pool(), num_bytes)
+
+
+def free_pinned(ptr: SupportsIndex) -> None:
+    """Gives back a block from `alloc_pinned`."""
+    _free(_pinned_pool(), ptr)
+
+
+def alloc_host(num_bytes: _Size) -> int:
+    """Returns the address of a block of ordinary memory."""
+    return _alloc(get_pool("host"), num_bytes)
+
+
+def free_host(ptr: SupportsIndex) -> None:
+    """Gives back a block from `alloc_host`."""
+    _free(get_pool("host"), ptr)
+
+
+def is_locked_array(a: Buffer) -> bool:
+    """Returns whether a buffer has a user lock."""
+    if not isinstance(a, Buffer):
+        raise TypeError(f"the array must be a dlpool.Buffer, not {type(a).__name__}")
+    return a.is_locked
+
+
+def lock_array(a: Buffer) -> None:
+    """Keeps a buffer's block in use until `unlock_array`. A second call adds nothing."""
+    with _flagging:
+        if not (is_locked_array(a) and a in _flagged):
+            a.lock()
+            _flagged.add(a)
+
+
+def unlock_array(a: Buffer) -> None:
+    """Undoes `lock_array`. Without that, it does nothing."""
+    with _flagging:
+        if is_locked_array(a) and a in _flagged:
+            a.unlock()
+        _flagged.discard(a)

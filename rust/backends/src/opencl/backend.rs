@@ -1,0 +1,59 @@
+//! The memory of one OpenCL device, or mapped host memory for it, in segments.
+
+use std::sync::Arc;
+
+use dlpool_core::{Backend, DeviceInfo, Event, Span, Stream};
+
+use super::api::Native;
+use super::context::Context;
+use super::devices;
+use super::lend::Borrowers;
+use super::segment::{Segment, too_large};
+use crate::host::RAM;
+use crate::{Device, DeviceError};
+
+pub(crate) struct OpenCl {
+    info: DeviceInfo,
+    context: Arc<Context>,
+    pinned: bool,
+}
+
+impl OpenCl {
+    pub fn new(device: Device, context: Arc<Context>) -> Result<Self, DeviceError> {
+        let (name, pinned) = (device.to_string(), device.is_host_visible());
+        let own_size = devices::listed()?[context.index as usize].memory_size;
+        let info = DeviceInfo {
+            memory: if pinned || context.unified { "host".into() } else { name.clone() },
+            name,
+            memory_size: if pinned { *RAM } else { Some(own_size) },
+            can_page: false,
+            has_driver: true,
+            stream_ordered: false,
+            fresh_is_zero: false,
+        };
+        Ok(Self { info, context, pinned })
+    }
+}
+
+impl Backend for OpenCl {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn alloc_segment(&self, size: usize) -> Native<usize> {
+        if size > self.context.largest {
+            return Err(too_large(&self.context));
+        }
+        Segment::alloc(&self.context, size, self.pinned)
+    }
+
+    fn free_segment(&self, segment: Span) -> Native<()> {
+        Segment::free(segment.addr())
+    }
+
+    /// Waits at once, so the event has nothing left to wait for.
+    fn record_all(&self, _streams: &[Stream]) -> Native<Arc<dyn Event>> {
+        self.context.finish()?;
+        Ok(Arc::new(Borrowers::default()))
+    }
+}

@@ -1,0 +1,137 @@
+//! Buffer objects, and the commands on them. Each command has finished when its method returns.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use cl3::command_queue as queue;
+use cl3::memory::{self, *};
+use cl3::types::CL_BLOCKING;
+
+use super::api::{Native, Object, Raw, call, run};
+use super::context::{Context, Queue};
+
+/// A reference to a `cl_mem`.
+pub(super) struct Mem(pub Object);
+
+impl Mem {
+    /// # Safety
+    /// `context` must be alive, and `host` null or, with `CL_MEM_USE_HOST_PTR`, valid for `size`
+    /// bytes for as long as the object lives.
+    pub unsafe fn new(context: Raw, flags: u64, size: usize, host: usize) -> Native<Self> {
+        // SAFETY: the caller vouches for the arguments, and the new reference is ours.
+        call("clCreateBuffer", || unsafe {
+            let handle = create_buffer(context, CL_MEM_READ_WRITE | flags, size, host as Raw)?;
+            Ok(Self(Object::new(handle, release_mem_object)))
+        })
+    }
+
+    pub fn sub_buffer(&self, origin: usize, size: usize) -> Native<Self> {
+        let (kind, region) = (CL_BUFFER_CREATE_TYPE_REGION, cl_buffer_region { origin, size });
+        // SAFETY: the runtime checks the region, and the new reference is ours.
+        call("clCreateSubBuffer", || unsafe {
+            let handle = create_sub_buffer(self.raw(), 0, kind, ptr::from_ref(&region).cast())?;
+            Ok(Self(Object::new(handle, release_mem_object)))
+        })
+    }
+
+    pub fn raw(&self) -> Raw {
+        self.0.raw()
+    }
+
+    /// Drops `value` when the runtime destroys the object. That may be on any thread, and must not
+    /// call OpenCL.
+    pub fn keep_until_destroyed<T: Send + 'static>(&self, value: T) -> Native<()> {
+        extern "C" fn destroyed<T>(_: Raw, value: *mut c_void) {
+            // SAFETY: this is the box from below, and it comes here once.
+            drop(unsafe { Box::from_raw(value.cast::<T>()) });
+        }
+        let value = Box::into_raw(Box::new(value)).cast();
+        // SAFETY: the callback takes a box of this type.
+        call("clSetMemObjectDestructorCallback", || unsafe {
+            memory::set_mem_object_destructor_callback(self.raw(), destroyed::<T>, value)
+        })
+        .inspect_err(|_| destroyed::<T>(self.raw(), value))
+    }
+
+    /// Enqueues a fill that starts after the events in `after`, and gives its new event.
+    pub fn enqueue_fill(
+        &self,
+        on: &Queue,
+        byte: u8,
+        at: usize,
+        size: usize,
+        after: &[Raw],
+    ) -> Result<Raw, i32> {
+        let (pattern, count) = (ptr::from_ref(&byte).cast(), after.len() as u32);
+        let after = after.first().map_or(ptr::null(), |_| after.as_ptr());
+        // SAFETY: the runtime copies the pattern and checks the range.
+        unsafe {
+            queue::enqueue_fill_buffer(on.raw(), self.raw(), pattern, 1, at, size, count, after)
+        }
+    }
+
+    pub fn fill(&self, on: &Queue, byte: u8, at: usize, size: usize) -> Native<()> {
+        // SAFETY: the event is new.
+        unsafe { run("clEnqueueFillBuffer", || self.enqueue_fill(on, byte, at, size, &[])) }
+    }
+
+    /// Gives the host's address of some bytes, which is valid until `unmap`.
+    pub fn map(&self, on: &Queue, writable: bool, at: usize, size: usize) -> Native<usize> {
+        let (flags, mut host) =
+            (CL_MAP_READ | if writable { CL_MAP_WRITE } else { 0 }, ptr::null_mut());
+        // SAFETY: the runtime checks the range, and the event is new.
+        unsafe {
+            run("clEnqueueMapBuffer", || {
+                let (on, mem, none) = (on.raw(), self.raw(), ptr::null());
+                queue::enqueue_map_buffer(on, mem, CL_BLOCKING, flags, at, size, &mut host, 0, none)
+            })
+        }?;
+        Ok(host as usize)
+    }
+
+    pub fn unmap(&self, on: &Queue, host: usize) -> Native<()> {
+        // SAFETY: the runtime checks the address, and the event is new.
+        unsafe {
+            run("clEnqueueUnmapMemObject", || {
+                queue::enqueue_unmap_mem_object(on.raw(), self.raw(), host as Raw, 0, ptr::null())
+            })
+        }
+    }
+}
+
+/// Bytes of a buffer object that the host can address until this is dropped.
+pub struct Mapping {
+    pub(super) mem: Mem,
+    context: Arc<Context>,
+    host: Option<usize>,
+}
+
+impl Mapping {
+    pub(super) fn new(
+        mem: Mem,
+        context: Arc<Context>,
+        writable: bool,
+        at: usize,
+        size: usize,
+    ) -> Native<Self> {
+        let host = Some(mem.map(&context.own_queue, writable, at, size)?);
+        Ok(Self { mem, context, host })
+    }
+
+    /// The host's address of the first byte.
+    pub fn addr(&self) -> usize {
+        self.host.unwrap_or(0)
+    }
+
+    /// Gives the device what was written. A drop does that too, but cannot report a failure.
+    pub(crate) fn end(&mut self) -> Native<()> {
+        self.host.take().map_or(Ok(()), |host| self.mem.unmap(&self.context.own_queue, host))
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}

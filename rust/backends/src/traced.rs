@@ -1,0 +1,86 @@
+//! `AF_TRACE`: a backend that logs the calls with which another takes and returns memory.
+
+use std::sync::Arc;
+
+use dlpool_core::{Backend, DeviceInfo, Event, NativeError, Span, Stream};
+
+use crate::env::TRACE;
+
+pub(crate) struct Traced(pub Arc<dyn Backend>);
+
+type Native<T> = Result<T, NativeError>;
+
+impl Traced {
+    fn log(&self, verb: &str, size: usize, addr: Result<usize, &NativeError>) {
+        let device = &self.info().name;
+        match addr {
+            Ok(addr) => TRACE.log(format_args!("{device}: {verb} {size} bytes at {addr:#x}")),
+            Err(error) => TRACE.log(format_args!("{device}: cannot {verb} {size} bytes: {error}")),
+        }
+    }
+
+    fn took(&self, size: usize, outcome: Native<usize>) -> Native<usize> {
+        self.log("alloc", size, outcome.as_ref().copied());
+        outcome
+    }
+
+    fn gave(&self, span: Span, outcome: Native<()>) -> Native<()> {
+        self.log("free", span.size(), outcome.as_ref().map(|()| span.addr()));
+        outcome
+    }
+}
+
+#[deny(clippy::missing_trait_methods)]
+impl Backend for Traced {
+    fn info(&self) -> &DeviceInfo {
+        self.0.info()
+    }
+
+    fn reserve(&self, size: usize) -> Native<usize> {
+        self.0.reserve(size)
+    }
+
+    fn spare_addresses(&self) -> usize {
+        self.0.spare_addresses()
+    }
+
+    fn unreserve(&self, range: Span) -> Native<()> {
+        self.0.unreserve(range)
+    }
+
+    fn commit(&self, pages: Span) -> Native<()> {
+        self.took(pages.size(), self.0.commit(pages).map(|()| pages.addr())).map(drop)
+    }
+
+    fn decommit(&self, pages: Span) -> Native<()> {
+        self.gave(pages, self.0.decommit(pages))
+    }
+
+    fn alloc_segment(&self, size: usize) -> Native<usize> {
+        self.took(size, self.0.alloc_segment(size))
+    }
+
+    fn free_segment(&self, segment: Span) -> Native<()> {
+        self.gave(segment, self.0.free_segment(segment))
+    }
+
+    fn alloc_exact(&self, size: usize) -> Native<usize> {
+        self.took(size, self.0.alloc_exact(size))
+    }
+
+    fn free_exact(&self, block: Span) -> Native<()> {
+        self.gave(block, self.0.free_exact(block))
+    }
+
+    fn advice(&self, reserved: usize) -> Option<String> {
+        self.0.advice(reserved)
+    }
+
+    fn record(&self, stream: &Stream) -> Native<Option<Arc<dyn Event>>> {
+        self.0.record(stream)
+    }
+
+    fn record_all(&self, streams: &[Stream]) -> Native<Arc<dyn Event>> {
+        self.0.record_all(streams)
+    }
+}
