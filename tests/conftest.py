@@ -1,12 +1,19 @@
 from pathlib import Path
 
 import gpu
+import opencl
 import pytest
 import standin
 
 import dlpool
 
-DEVICES = ["host", pytest.param("pinned", marks=gpu.needed), pytest.param("cuda", marks=gpu.needed)]
+OPENCL = pytest.param("opencl", marks=opencl.needed)
+DEVICES = [
+    "host",
+    *(pytest.param(name, marks=gpu.needed) for name in ("pinned", "cuda")),
+    OPENCL,
+    pytest.param("opencl-pinned", marks=opencl.needed),
+]
 
 
 def pytest_addoption(parser):

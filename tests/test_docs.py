@@ -4,12 +4,17 @@ import importlib.util
 import re
 
 import gpu
+import opencl
 import pytest
 from helpers import ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
-    pytest.param(code, id=f"{page.name}-{index}", marks=[gpu.needed] * ('"cuda' in code))
+    pytest.param(
+        code,
+        id=f"{page.name}-{index}",
+        marks=[gpu.needed] * ('"cuda' in code) + [opencl.needed] * ('"opencl' in code),
+    )
     for page in PAGES
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]

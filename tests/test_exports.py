@@ -7,6 +7,7 @@ import io
 import capsules
 import numpy as np
 import pytest
+from conftest import DEVICES, OPENCL
 from helpers import NUMPY_DTYPES, sample
 from numpy.testing import assert_array_equal
 
@@ -21,6 +22,12 @@ EXPORTS = [
     lambda buf: np.ndarray(buf.shape, buf.dtype, buffer=memoryview(buf)),
     lambda buf: (ctypes.c_uint8 * buf.nbytes).from_buffer(buf),
 ]
+
+
+@pytest.fixture(params=[device for device in DEVICES if device is not OPENCL])
+def device(request):
+    """The memory of an OpenCL device has no capsule."""
+    return request.param
 
 
 @pytest.mark.parametrize("export", EXPORTS)

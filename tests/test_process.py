@@ -18,7 +18,7 @@ def test_threads_never_share_a_block_while_others_collect_and_delete(pool):
         for _ in range(150):
             data = np.full(rng.choice([10, 5000, 300_000, 3 * MIB]), seed, np.uint8)
             buf = pool.asarray(data, timeout=60)
-            managed = capsules.consume(buf.__dlpack__())
+            managed = capsules.consume(buf.__dlpack__(dl_device=(1, 0) if pool.device == "opencl:0" else None))
             if rng.random() < 0.1:
                 pool.collect()
             assert np.array_equal(buf.numpy(), data)
@@ -99,7 +99,8 @@ def test_the_process_exits_cleanly_in_any_state(device):
     script = f"""
         import threading, jax, dlpool
         pool = dlpool.Pool({device!r}, limit="8MiB", idle_timeout=0.01)
-        locked, cycle = pool.alloc("4MiB"), [pool.alloc(100).__dlpack__()]
+        locked = pool.alloc("4MiB")
+        cycle = [pool(100) if {device == "opencl"} else pool.alloc(100).__dlpack__()]
         locked.lock()
         cycle.append(cycle)
         array = jax.jit(lambda x: x @ x)(dlpool.zeros((900, 900), "f4", device="host").to_jax())

@@ -47,11 +47,6 @@ def dlpack(
     if device not in (own, CPU, CUDA_HOST if self.device == "pinned" else CPU):
         raise BufferError(f"cannot export a buffer on {self.device} to DLPack device {device}")
 
-    if device[0] == DLPACK_OPENCL:
-        raise BufferError(
-            f"a buffer on {self.device} has no capsule of its own: use to_pyopencl(), or ask for a "
-            'copy on the CPU, as with np.from_dlpack(buf, device="cpu")'
-        )
 
     downloads = device == CPU != own
     if copy is False and downloads:
