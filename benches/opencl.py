@@ -32,10 +32,14 @@ def main() -> None:
         for n in SIZES:
             add_row(case, n, *race(statements, {**names, "n": n}))
     for n in SIZES[:3]:
-        arrays = {k: cl_array.zeros(queue, n // 4, np.float32, allocator=v) for k, v in pools.items()}
+        arrays = {
+            k: cl_array.zeros(queue, n // 4, np.float32, allocator=v) for k, v in pools.items()
+        }
         for array in arrays.values():
             (array + 1).finish()  # This builds the kernel.
-        add_row("`x + 1`, finished", n, *race([f"({name} + 1).finish()" for name in arrays], arrays))
+        add_row(
+            "`x + 1`, finished", n, *race([f"({name} + 1).finish()" for name in arrays], arrays)
+        )
     show(
         f"On {queue.device.name}, with the drop, in ns (and how many times faster dlpool is)",
         ["Call", "Size", "dlpool", "pyopencl.tools.MemoryPool"],

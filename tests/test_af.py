@@ -13,7 +13,11 @@ from dlpool import af
 
 
 @pytest.fixture(
-    params=["host", pytest.param("cuda", marks=gpu.needed), pytest.param("opencl", marks=opencl.needed)]
+    params=[
+        "host",
+        pytest.param("cuda", marks=gpu.needed),
+        pytest.param("opencl", marks=opencl.needed),
+    ]
 )
 def pool(request):
     """The shared pool of the current device."""

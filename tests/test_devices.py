@@ -16,7 +16,9 @@ INFO = "from dlpool._info import info; print(info())"
 
 def test_every_device_is_listed_as_its_pool_sees_it():
     rows = dlpool.devices()
-    theirs = [device for name in opencl.PLATFORMS[:1] for device in cl.get_platforms()[0].get_devices()]
+    theirs = [
+        device for name in opencl.PLATFORMS[:1] for device in cl.get_platforms()[0].get_devices()
+    ]
     assert [row.device for row in rows][: 1 + gpu.COUNT + len(theirs)] == [
         "host",
         *(f"cuda:{index}" for index in range(gpu.COUNT)),
@@ -34,7 +36,7 @@ def test_every_device_is_listed_as_its_pool_sees_it():
 def test_listing_starts_no_context_and_follows_the_shared_pool():
     script = """
         import dlpool, standin
-        gpus = lambda: [(d.memory_size, d.max_bytes) for d in dlpool.devices() if d.backend == "cuda"]
+        gpus = lambda: [(row.memory_size, row.max_bytes) for row in dlpool.devices()[1:3]]
         print(gpus(), standin.calls("cuDevicePrimaryCtxRetain"))
         dlpool.get_pool("cuda:1").max_bytes = 5
         print(gpus()[1][1])
@@ -89,7 +91,9 @@ def test_info_shows_the_devices_the_versions_and_the_settings():
 
 
 def test_info_names_a_bad_setting():
-    assert 'AF_MAX_BUFFERS must be a whole number, 0 or more, not "x"' in run(INFO, AF_MAX_BUFFERS="x")
+    assert 'AF_MAX_BUFFERS must be a whole number, 0 or more, not "x"' in run(
+        INFO, AF_MAX_BUFFERS="x"
+    )
 
 
 @gpu.standin_needed

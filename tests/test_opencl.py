@@ -202,6 +202,37 @@ def test_mapped_memory_is_the_hosts_and_feeds_a_queue(pool):
     done.wait()
 
 
+def test_reset_spares_a_block_that_a_kernel_on_an_unknown_queue_needs(queue):
+    pool, result = dlpool.Pool(queue.context), cl_array.empty(queue, KIB, "int32")
+    buf = pool.asarray(DATA)
+    buf.lock()
+    with opencl.hold(queue):
+        add(queue, result.data, buf.to_pyopencl().data, 1)
+        del buf
+        pool.reset()
+        assert [(row.user_lock, row.exports) for row in pool.objects()] == [(False, 1)]
+    assert_array_equal(result.get(), DATA + 1)
+    eventually(lambda: is_idle(pool))
+
+
+def test_an_adopted_handle_is_listed_and_lockable_but_cannot_be_read(pool):
+    mem = cl.Buffer(pool.context, cl.mem_flags.READ_WRITE, 100)
+    buf = pool.adopt(mem.int_ptr, mem.size, mem)
+    pool.lock(mem.int_ptr)
+    assert [(row.ptr, row.nbytes, row.user_lock) for row in pool.objects()] == [
+        (buf.ptr, 100, True)
+    ]
+    for use in (buf.numpy, buf.to_pyopencl):
+        with pytest.raises(dlpool.DeviceError, match="not in memory that a pool took from OpenCL"):
+            use()
+    buf.unlock()
+
+
+@pytest.mark.parametrize("device", ["opencl", "opencl-pinned"])
+def test_the_debug_mode_fills_a_new_block_with_nan(device):
+    assert np.isnan(dlpool.Pool(device, debug=True).empty(77, "float32").numpy()).all()
+
+
 def test_no_bytes_work_as_in_pyopencl(pool):
     assert pool(0) is None
     assert pool.empty((0, 3), "float32").to_pyopencl().get().shape == (0, 3)
@@ -248,12 +279,12 @@ def test_blocks_respect_the_alignment_and_the_largest_buffer_of_the_device():
         try:
             pool.alloc("9MiB", timeout=None)
         except dlpool.OutOfMemoryError as error:
-            print(error)
+            print(str(error).splitlines()[0], error.requested_bytes)
     """
     assert run(script, **opencl.disguised(align_bits=4096 * 8, largest=9 * MIB)).splitlines() == [
         "4096 {0}",
         f"[4099 4100] {8 * MIB}",
-        "cannot allocate 9.0 MiB on opencl:0: the device's largest buffer is 8.0 MiB.",
+        f"cannot allocate 9.0 MiB on opencl:0 (the device's largest buffer is 8.0 MiB). {9 * MIB}",
     ]
 
 

@@ -18,7 +18,9 @@ def test_threads_never_share_a_block_while_others_collect_and_delete(pool):
         for _ in range(150):
             data = np.full(rng.choice([10, 5000, 300_000, 3 * MIB]), seed, np.uint8)
             buf = pool.asarray(data, timeout=60)
-            managed = capsules.consume(buf.__dlpack__(dl_device=(1, 0) if pool.device == "opencl:0" else None))
+            managed = capsules.consume(
+                buf.__dlpack__(dl_device=(1, 0) if pool.device == "opencl:0" else None)
+            )
             if rng.random() < 0.1:
                 pool.collect()
             assert np.array_equal(buf.numpy(), data)

@@ -64,10 +64,17 @@ def test_af_cuda_default_device_chooses_the_gpu_and_a_call_wins():
         (GPU, None, "cpu", "opencl:0"),
         (GPU, "0", "GPU", "opencl:0"),
         (GPU, "2", None, "ValueError AF_OPENCL_DEFAULT_DEVICE must be below 2,"),
-        (GPU, None, "ACC", "ValueError AF_OPENCL_DEFAULT_DEVICE_TYPE must be the type of a visible"),
+        (
+            GPU,
+            None,
+            "ACC",
+            "ValueError AF_OPENCL_DEFAULT_DEVICE_TYPE must be the type of a visible",
+        ),
     ],
 )
-def test_af_opencl_default_device_and_its_type_choose_the_device(second_type, index, kind, expected):
+def test_af_opencl_default_device_and_its_type_choose_the_device(
+    second_type, index, kind, expected
+):
     chosen = outcome(
         'dlpool.zeros(1, "int8", device="opencl").device',
         AF_OPENCL_DEFAULT_DEVICE=index,
@@ -81,7 +88,8 @@ def test_af_opencl_default_device_and_its_type_choose_the_device(second_type, in
 @pytest.mark.parametrize(("value", "count"), [("All", 2), (" gpu ", 1), ("CPU", 1), ("ACC", 0)])
 def test_af_opencl_device_type_hides_the_other_devices(value, count):
     shown = outcome(
-        '[d.index for d in dlpool.devices() if d.backend == "opencl"], dlpool.Pool("opencl").device',
+        '[d.index for d in dlpool.devices() if d.backend == "opencl"], '
+        'dlpool.Pool("opencl").device',
         AF_OPENCL_DEVICE_TYPE=value,
         **opencl.disguised(second_type=GPU),
     )
@@ -91,7 +99,8 @@ def test_af_opencl_device_type_hides_the_other_devices(value, count):
 
 @opencl.pocl_needed
 @pytest.mark.parametrize(
-    ("value", "unified", "maps"), [(None, 1, False), ("0", 1, False), (" On", 1, True), ("1", 0, False)]
+    ("value", "unified", "maps"),
+    [(None, 1, False), ("0", 1, False), (" On", 1, True), ("1", 0, False)],
 )
 def test_af_opencl_cpu_offload_maps_a_device_that_shares_the_hosts_memory(value, unified, maps):
     script = """
@@ -159,7 +168,8 @@ def test_af_show_load_path_prints_where_each_driver_came_from(value):
 
 
 @pytest.mark.parametrize(
-    ("value", "logs"), [(None, False), ("jit", False), (" MEM ", True), ("all", True), ("jit, mem", True)]
+    ("value", "logs"),
+    [(None, False), ("jit", False), (" MEM ", True), ("all", True), ("jit, mem", True)],
 )
 def test_af_trace_logs_native_allocations_and_collections(value, logs):
     script = """
@@ -170,7 +180,11 @@ pool.alloc(100)
 pool.collect()
 """
     lines = re.sub(r"0x\w+", "X", stderr_of(script, AF_TRACE=value)).splitlines()
-    expected = [f"alloc {4 * MIB} bytes at X", f"free {2 * PAGE} bytes at X", f"collect returned {4 * MIB} bytes"]
+    expected = [
+        f"alloc {4 * MIB} bytes at X",
+        f"free {2 * PAGE} bytes at X",
+        f"collect returned {4 * MIB} bytes",
+    ]
     assert lines == [f"dlpool: host: {line}" for line in expected if logs]
 
 

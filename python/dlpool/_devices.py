@@ -20,9 +20,9 @@ class Device(NamedTuple):
     device: str
     """Its name in dlpool, such as "cuda:0"."""
     backend: str
-    """"host", "cuda" or "opencl"."""
+    """One of "host", "cuda" and "opencl"."""
     platform: str
-    """"Linux", "CUDA" or the name of the OpenCL platform."""
+    """Either "Linux", "CUDA" or the name of the OpenCL platform."""
     index: int  # type: ignore[assignment]
     """Its place among the devices of its backend."""
     name: str

@@ -7,7 +7,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from dlpool import _jax_cuda
-from dlpool._arrays import DEFAULT_STREAM, DLPACK_CUDA, check_readable, on_gpu, on_opencl, staging_pool
+from dlpool._arrays import (
+    DEFAULT_STREAM,
+    DLPACK_CUDA,
+    check_readable,
+    on_gpu,
+    on_opencl,
+    staging_pool,
+)
 from dlpool._core import Buffer, Export
 
 CPU = (1, 0)
@@ -46,7 +53,6 @@ def dlpack(
     device = own if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
     if device not in (own, CPU, CUDA_HOST if self.device == "pinned" else CPU):
         raise BufferError(f"cannot export a buffer on {self.device} to DLPack device {device}")
-
 
     downloads = device == CPU != own
     if copy is False and downloads:

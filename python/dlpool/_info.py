@@ -41,7 +41,9 @@ def info() -> str:
         problems.append(f"the default device: {error}")
 
     versions = [f"dlpool {_core.__version__}", f"Python {sys.version.split()[0]}"]
-    versions += [f"{name} {found.version}" for name in PACKAGES for found in distributions(name=name)]
+    versions += [
+        f"{name} {found.version}" for name in PACKAGES for found in distributions(name=name)
+    ]
     settings = [why or f"{name}={value!r}" for name, value, why in _core.settings()]
     sections = {
         "Devices (* is the current one)": _table(devices, current) if devices else [],

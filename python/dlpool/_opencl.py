@@ -1,8 +1,9 @@
-"""Pools and buffers for pyopencl, which is imported on first use."""
+"""Pools and buffers for pyopencl, which is imported with the first OpenCL pool."""
 
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from dlpool._core import Buffer, Pool, opencl_buffer, opencl_queue
@@ -10,6 +11,16 @@ from dlpool._core import Buffer, Pool, opencl_buffer, opencl_queue
 if TYPE_CHECKING:
     import pyopencl
     import pyopencl.array
+
+
+def start_pyopencl() -> None:
+    """Comes before we make a context. pyopencl's wheels have an OpenCL library of their own, which
+    crashes on the objects that a new driver (cl_khr_icd 2.0) made before that library started."""
+    with suppress(ImportError):
+        import pyopencl
+
+        with suppress(pyopencl.Error):
+            pyopencl.get_platforms()
 
 
 def queue(self: Pool) -> pyopencl.CommandQueue:
@@ -45,10 +56,11 @@ def to_pyopencl(self: Buffer, queue: pyopencl.CommandQueue | None = None) -> pyo
     data = opencl_buffer(self, queue)
     from pyopencl.array import Array
 
-    return Array(queue, self.shape, self.dtype, allocator=self.pool, data=data)
+    allocator: Any = self.pool  # pyopencl's type leaves out the None that its own pool gives.
+    return Array(queue, self.shape, self.dtype, allocator=allocator, data=data)
 
 
 def to_host(x: Any) -> Any:
     """Reads a pyopencl array, which NumPy cannot. All else stays as it is."""
-    arrays = sys.modules.get("pyopencl.array")
-    return x.get() if isinstance(x, getattr(arrays, "Array", ())) else x
+    array_type: Any = getattr(sys.modules.get("pyopencl.array"), "Array", ())
+    return x.get() if isinstance(x, array_type) else x

@@ -60,7 +60,7 @@ def _named(device: SupportsIndex | _Device) -> _Device:
     index, count = operator.index(device), get_device_count()
     if not -1 <= index < count:
         raise ValueError(f"there is no device {index}: the {_current()[0]} backend has {count}")
-    return None if index == -1 else f"{_current()[0]}:{index}"
+    return _devices.get_device() if index == -1 else f"{_current()[0]}:{index}"
 
 
 def get_device() -> int:
@@ -70,7 +70,7 @@ def get_device() -> int:
 
 def set_device(num: SupportsIndex | _Device) -> None:
     """Makes a device this thread's current one."""
-    _devices.set_device(_named(num) or (None if num is None else _devices.get_device()))
+    _devices.set_device(_named(num))
 
 
 def get_device_count() -> int:
@@ -96,7 +96,7 @@ def info() -> None:
 
 def sync(device: SupportsIndex | _Device = None) -> None:
     """Waits for a device's work; on OpenCL, that of the queues that its shared pool knows."""
-    _core.synchronize(_named(device))
+    _core.synchronize(get_pool(_named(device)))
 
 
 def device_mem_info() -> dict[str, dict[str, int]]:

@@ -24,7 +24,7 @@ pub struct Description {
 
 impl Device {
     /// The devices that are of the same backend as this one. An error says why there are none.
-    pub fn with_peers(self) -> Result<Vec<Description>, DeviceError> {
+    pub fn list_backend(self) -> Result<Vec<Description>, DeviceError> {
         prepare()?;
         match self {
             Self::Host => Ok(vec![host()]),

@@ -72,6 +72,18 @@ impl Backend for Traced {
         self.gave(block, self.0.free_exact(block))
     }
 
+    fn poison(&self, block: Span) -> Native<()> {
+        self.0.poison(block)
+    }
+
+    fn alloc_shared(&self, size: usize) -> Native<usize> {
+        self.took(size, self.0.alloc_shared(size))
+    }
+
+    fn free_shared(&self, segment: Span) -> Native<()> {
+        self.gave(segment, self.0.free_shared(segment))
+    }
+
     fn advice(&self, reserved: usize) -> Option<String> {
         self.0.advice(reserved)
     }

@@ -123,6 +123,7 @@ impl Buffer {
     /// The address of the first byte, a multiple of 256. Reading it takes no lock.
     ///
     /// A device may use it in the order of `stream`. For any other, call `record_stream` first.
+    /// On an OpenCL device it only names the block: kernels take `to_pyopencl()`.
     #[getter]
     fn ptr(&self, py: Python<'_>) -> PyResult<usize> {
         self.check_process()?;
@@ -143,10 +144,10 @@ impl Buffer {
     }
 
     /// The handle of the stream on which its copies and fills run: 1, CUDA's default stream, unless
-    /// the request named another. None on the host.
+    /// the request named another. None on the host and on OpenCL.
     #[getter]
     fn stream(&self) -> Option<usize> {
-        (self.pool.get().device != Device::Host).then(|| self.stream_handle())
+        self.pool.get().device.has_streams().then(|| self.stream_handle())
     }
 
     /// Says that work on another stream will use this buffer. That stream waits for the buffer's
@@ -198,7 +199,7 @@ impl Buffer {
         self.layout.dtype.to_numpy(py)
     }
 
-    /// The device's name: "host", "pinned" or "cuda:N".
+    /// The device's name, such as "host", "pinned", "cuda:0" or "opencl:0".
     #[getter]
     fn device(&self) -> &str {
         self.pool.get().device()
@@ -206,7 +207,7 @@ impl Buffer {
 
     /// The pool that the block came from.
     #[getter]
-    fn pool(&self, py: Python<'_>) -> Py<Pool> {
+    pub fn pool(&self, py: Python<'_>) -> Py<Pool> {
         self.pool.clone_ref(py)
     }
 
@@ -295,7 +296,9 @@ impl Buffer {
     /// come to use them.
     fn _lend(&self, py: Python<'_>, writable: bool) -> PyResult<Export> {
         let export = self._export(writable)?;
-        if export.device != Device::Host {
+        if !export.device.has_streams() {
+            export.wait(py, Whose::All, None)?;
+        } else {
             let capturing =
                 export.side().stream_now().or_raise()?.is_some_and(|s| s.is_capturing());
             export.wait(py, if capturing { Whose::Own } else { Whose::All }, None)?;

@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 
 use crate::args::{self, Arg};
 use crate::errors::OrRaise;
+use crate::pool::Pool;
 
 /// The fields of `dlpool.Device` that a driver knows.
 type Row = (String, String, String, Option<usize>, usize, String);
@@ -17,7 +18,7 @@ pub fn list_devices(device: Arg) -> PyResult<Vec<Row>> {
     let row = |Description { device, platform, name, memory_size, version }| {
         (device.to_string(), platform, name, memory_size, default_max_bytes(memory_size), version)
     };
-    Ok(py.detach(|| device.with_peers()).or_raise()?.into_iter().map(row).collect())
+    Ok(py.detach(|| device.list_backend()).or_raise()?.into_iter().map(row).collect())
 }
 
 /// Makes a device this thread's current one; with `None`, the default again.
@@ -27,16 +28,17 @@ pub fn set_device(py: Python<'_>, device: Option<Arg>) -> PyResult<()> {
     Ok(())
 }
 
-/// Waits for a device's work.
+/// Waits for the work of a shared pool's device.
 #[pyfunction]
-pub fn synchronize(py: Python<'_>, device: Option<Arg>) -> PyResult<()> {
-    let device = args::device(py, device)?;
+pub fn synchronize(py: Python<'_>, pool: &Pool) -> PyResult<()> {
+    let device = pool.device;
     py.detach(|| device.synchronize()).or_raise()
 }
 
 /// The name and the value of each variable that is set, and what is wrong with it.
 #[pyfunction]
 pub fn settings() -> Vec<(&'static str, String, Option<String>)> {
-    let row = |entry: env::Entry| (entry.name, entry.value, entry.problem.map(|why| why.to_string()));
+    let row =
+        |entry: env::Entry| (entry.name, entry.value, entry.problem.map(|why| why.to_string()));
     env::entries().into_iter().map(row).collect()
 }

@@ -33,7 +33,7 @@ pub fn serve_xla(pool: &Pool) -> PyResult<()> {
     match pool.device {
         Device::Host => xla_cpu::install(core).or_raise()?,
         Device::Cuda(index) => xla_cuda::serve(index, core),
-        Device::Pinned => return Err(PyValueError::new_err("XLA takes no pinned pool")),
+        other => return Err(PyValueError::new_err(format!("XLA takes no {other} pool"))),
     }
     Ok(())
 }

@@ -8,19 +8,20 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bytesize::ByteSize;
 use dlpool_backends::opencl::{self, Context, Mapping, Queue};
 use dlpool_backends::{Device, env};
-use dlpool_core::{self as core, ALIGN, Allocation, Error};
+use dlpool_core::{self as core, ALIGN, Allocation, Error, Obstacle, OutOfMemory, Request};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyTuple;
 use pyo3::{ffi, intern};
 
 use crate::args::{self, Arg};
 use crate::buffer::Buffer;
-use crate::errors::{OrRaise, OutOfMemoryError};
+use crate::errors::OrRaise;
 use crate::export::{Export, Lease};
+use crate::interpreter;
 use crate::pool::Pool;
 
 /// What only a pool of an OpenCL device has.
@@ -68,6 +69,10 @@ pub fn open(py: Python<'_>, value: Option<Arg>) -> PyResult<(Device, Option<Open
         Some(context) => (Device::OpenCl(context.index), context),
         None => match args::device(py, value)? {
             device @ (Device::OpenCl(index) | Device::OpenClPinned(index)) => {
+                // A forked child is refused here, before pyopencl can touch the runtime.
+                py.detach(|| device.list_backend()).or_raise()?;
+                let start = py.import("dlpool._opencl")?.getattr("start_pyopencl")?;
+                interpreter::call(&start, &PyTuple::empty(py))?;
                 (device, py.detach(|| Context::shared(index)).or_raise()?)
             }
             device => return Ok((device, None)),
@@ -85,33 +90,44 @@ pub fn fit_step(opencl: Option<&OpenCl>, step: NonZeroUsize) -> NonZeroUsize {
 /// Tries a request that the cache could not serve, with regard to the blocks that only kernels
 /// still hold. A loop that runs ahead of the device would otherwise fill it with those.
 #[cold]
-pub fn allocate(py: Python<'_>, pool: &Pool, nbytes: usize) -> PyResult<Option<Allocation>> {
-    pool.opencl.as_ref().map_or(Ok(None), |opencl| opencl.allocate(py, &pool.core, nbytes))
+pub fn allocate(py: Python<'_>, pool: &Pool, request: Request) -> PyResult<Option<Allocation>> {
+    pool.opencl.as_ref().map_or(Ok(None), |opencl| opencl.allocate(py, &pool.core, request))
 }
 
 impl OpenCl {
-    fn allocate(&self, py: Python<'_>, pool: &core::Pool, nbytes: usize) -> PyResult<Option<Allocation>> {
+    fn allocate(
+        &self,
+        py: Python<'_>,
+        pool: &core::Pool,
+        request: Request,
+    ) -> PyResult<Option<Allocation>> {
         pool.usable().or_raise()?;
-        let (info, largest) = (pool.info(), self.context.largest);
-        if nbytes > largest && info.memory_size.is_none_or(|all| nbytes <= all) {
-            return Err(OutOfMemoryError::new_err(format!(
-                "cannot allocate {} on {}: the device's largest buffer is {}.",
-                ByteSize(nbytes as u64),
-                info.name,
-                ByteSize(largest as u64)
-            )));
+        let (info, nbytes) = (pool.info(), request.nbytes);
+        if nbytes > self.context.largest && info.memory_size.is_none_or(|all| nbytes <= all) {
+            let error = OutOfMemory {
+                device: info.name.clone(),
+                requested: nbytes,
+                obstacle: Obstacle::Backend(opencl::too_large(&self.context)),
+                limit: pool.settings().limit,
+                stats: pool.stats(),
+                largest: vec![],
+                exported_bytes: 0,
+                advice: Some("No release can help: split the data into several buffers.".into()),
+            };
+            return Err(Error::OutOfMemory(Box::new(error))).or_raise();
         }
         let much = MUCH.max(nbytes.saturating_mul(2));
         while self.draining.load(SeqCst) >= much && self.await_device(py, PATIENCE)? {
-            if let Some(hold) = pool.alloc_warm(nbytes, None) {
+            if let Some(hold) = pool.alloc_warm(request, None) {
                 return Ok(Some(hold.into()));
             }
         }
         while self.draining.load(SeqCst) != 0 {
-            match py.detach(|| pool.alloc(nbytes, None)) {
+            match py.detach(|| pool.alloc(request, None)) {
                 Ok(block) => return Ok(Some(block)),
                 Err(Error::OutOfMemory(error))
-                    if error.obstacle.may_pass() && self.await_device(py, PATIENCE_WITHOUT_ROOM)? => {}
+                    if error.obstacle.may_pass()
+                        && self.await_device(py, PATIENCE_WITHOUT_ROOM)? => {}
                 Err(_) => break,
             }
         }
@@ -212,7 +228,8 @@ pub fn opencl_buffer<'py>(
         py.import("pyopencl")?.getattr("Buffer")?.getattr("from_int_ptr").map(Bound::unbind)
     })?;
     let loan = Arc::new(Loan { _lease: export.lease(), draining: OnceLock::new() });
-    let sentinel = Sentinel { loan: Arc::downgrade(&loan), draining: state.draining.clone(), nbytes };
+    let sentinel =
+        Sentinel { loan: Arc::downgrade(&loan), draining: state.draining.clone(), nbytes };
     // SAFETY: the loan's lease is on this block.
     let mem = unsafe { opencl::lend(core, export.addr(), nbytes, loan) }.or_raise()?;
     let wrapped = wrap.bind(py).call1((mem, false))?;
@@ -223,7 +240,8 @@ pub fn opencl_buffer<'py>(
 fn own_queue(state: &OpenCl, value: Arg) -> PyResult<Queue> {
     let wrong = || args::wrong_type("queue", "a pyopencl.CommandQueue", value);
     // SAFETY: `value` keeps its handle alive.
-    let queue = unsafe { Queue::retain(handle(value, "CommandQueue")?.ok_or_else(wrong)?) }.or_raise()?;
+    let queue =
+        unsafe { Queue::retain(handle(value, "CommandQueue")?.ok_or_else(wrong)?) }.or_raise()?;
     if state.context.has(&queue).or_raise()? {
         return Ok(queue);
     }
@@ -251,16 +269,23 @@ pub struct Mapped {
 impl Mapped {
     #[new]
     fn new(py: Python<'_>, export: Py<Export>) -> PyResult<Self> {
-        let (addr, nbytes, writable) = (export.get().addr(), export.get().layout.nbytes, export.get().writable());
-        let mapping = py.detach(|| (nbytes != 0).then(|| opencl::map(addr, nbytes, writable)).transpose());
+        let (addr, nbytes, writable) =
+            (export.get().addr(), export.get().layout.nbytes, export.get().writable());
+        let mapping =
+            py.detach(|| (nbytes != 0).then(|| opencl::map(addr, nbytes, writable)).transpose());
         Ok(Self { mapping: ManuallyDrop::new(mapping.or_raise()?), export })
     }
 
-    unsafe fn __getbuffer__(slf: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
+    unsafe fn __getbuffer__(
+        slf: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
         let Self { mapping, export } = slf.get();
         // NumPy takes a null address as an order to allocate.
         let data = mapping.as_ref().map_or(ALIGN, Mapping::addr) as *mut c_void;
-        let (len, readonly) = (export.get().layout.nbytes as isize, c_int::from(!export.get().writable()));
+        let (len, readonly) =
+            (export.get().layout.nbytes as isize, c_int::from(!export.get().writable()));
         // SAFETY: Python passes a view to be filled, which takes a reference to the mapping's owner.
         match unsafe { ffi::PyBuffer_FillInfo(view, slf.as_ptr(), data, len, readonly, flags) } {
             0 => Ok(()),

@@ -20,6 +20,7 @@ use crate::capture::Capture;
 use crate::copy::detach_if_slow;
 use crate::errors::OrRaise;
 use crate::layout::Layout;
+use crate::opencl::{self, OpenCl};
 use crate::share::Sharing;
 use crate::{inspect, site, stream};
 
@@ -28,8 +29,8 @@ use crate::{inspect, site, stream};
 /// Sizes are numbers of bytes or text such as "2GiB".
 ///
 /// Args:
-///     device: "host", "pinned", "cuda", "cuda:N" or a `jax.Device`. The default is cuda:0 if
-///         there is one, and else the host.
+///     device: "host", "pinned", "cuda", "cuda:N", "opencl", "opencl:N", "opencl-pinned:N", a
+///         `jax.Device`, or a pyopencl queue or context. The default is the current device.
 ///     limit: A hard bound on reserved bytes, rounded up to a page of 2 MiB.
 ///     max_bytes: Past this many reserved bytes, cached pages are returned. It refuses nothing.
 ///     max_buffers: The most small blocks that are kept whole for quick reuse.
@@ -45,6 +46,7 @@ pub struct Pool {
     pub device: Device,
     /// The stream of a request that names none.
     pub default_stream: Option<Stream>,
+    pub opencl: Option<OpenCl>,
 }
 
 /// The keywords that every request takes.
@@ -78,7 +80,10 @@ impl Pool {
         }
         let block = match pool.alloc_warm(request, on) {
             Some(hold) => hold.into(),
-            None => allocate_cold(slf.py(), pool, request, on, timeout)?,
+            None => match opencl::allocate(slf.py(), slf.get(), request)? {
+                Some(block) => block,
+                None => allocate_cold(slf.py(), pool, request, on, timeout)?,
+            },
         };
         if tag.is_some() || pool.wants_labels() {
             pool.set_label(&block.hold, Label { tag, site: site::if_wanted(slf.py(), pool) });
@@ -151,9 +156,13 @@ impl Pool {
         paging: bool,
         debug: Option<bool>,
     ) -> PyResult<Self> {
-        let device = args::device(py, device)?;
-        let backend = py.detach(|| device.open()).or_raise()?;
-        let mut settings = Options::for_device(backend.info()).settings;
+        let (device, opencl) = opencl::open(py, device)?;
+        let context = opencl.as_ref().map(|opencl| opencl.context.clone());
+        let backend = py
+            .detach(|| context.map_or_else(|| device.open(), |context| device.open_in(context)))
+            .or_raise()?;
+        let Options { mut settings, debug: debug_by_default, .. } =
+            env::options(backend.info()).or_raise()?;
         settings.limit = limit.map(|limit| args::size("limit", limit)).transpose()?;
         if let Some(value) = max_bytes {
             settings.max_bytes = args::size("max_bytes", value)?;
@@ -167,13 +176,15 @@ impl Pool {
         if let Some(value) = idle_timeout.0 {
             settings.idle_timeout = args::seconds("idle_timeout", &value)?;
         }
-        let options = Options { settings, paging, debug: debug.unwrap_or_else(env::debug) };
+        settings.step_size = opencl::fit_step(opencl.as_ref(), settings.step_size);
+        let options = Options { settings, paging, debug: debug.unwrap_or(debug_by_default) };
         let default_stream =
             if let Device::Cuda(index) = device { Some(cuda::default_stream(index)) } else { None };
         Ok(Self {
             core: ManuallyDrop::new(core::Pool::new(backend, options)),
             device,
             default_stream,
+            opencl,
         })
     }
 
@@ -308,7 +319,9 @@ impl Pool {
 
     /// Gives all cached memory back to the system, and returns the number of bytes.
     fn collect(&self, py: Python<'_>) -> PyResult<usize> {
-        py.detach(|| self.core.collect()).or_raise()
+        let nbytes = py.detach(|| self.core.collect()).or_raise()?;
+        env::TRACE.log(format_args!("{}: collect returned {nbytes} bytes", self.device));
+        Ok(nbytes)
     }
 
     /// Returns a context manager within which a CUDA graph may be captured on `stream`.
@@ -356,7 +369,7 @@ impl Pool {
         self.core.reset_peak();
     }
 
-    /// The device's name: "host", "pinned" or "cuda:N".
+    /// The device's name, such as "host", "pinned", "cuda:0" or "opencl:0".
     #[getter]
     pub fn device(&self) -> &str {
         &self.core.info().name
@@ -428,6 +441,7 @@ impl Pool {
     #[setter]
     fn set_step_size(&self, value: Arg) -> PyResult<()> {
         let step_size = args::step_size(value, self.memory_size())?;
+        let step_size = opencl::fit_step(self.opencl.as_ref(), step_size);
         self.configure(value.py(), |settings| settings.step_size = step_size);
         Ok(())
     }

@@ -8,8 +8,8 @@ use super::api::Native;
 use super::context::Context;
 use super::devices;
 use super::lend::Borrowers;
-use super::segment::{Segment, too_large};
-use crate::host::RAM;
+use super::segment::{Region, Segment, too_large};
+use crate::host::{self, RAM};
 use crate::{Device, DeviceError};
 
 pub(crate) struct OpenCl {
@@ -49,6 +49,14 @@ impl Backend for OpenCl {
 
     fn free_segment(&self, segment: Span) -> Native<()> {
         Segment::free(segment.addr())
+    }
+
+    fn poison(&self, block: Span) -> Native<()> {
+        if self.pinned {
+            host::poison(block)
+        } else {
+            Region::at(block.addr(), block.size())?.fill(0xFF)
+        }
     }
 
     /// Waits at once, so the event has nothing left to wait for.

@@ -26,8 +26,8 @@ pub unsafe fn lend(
     let region = Region::at(addr, size)?;
     let context = &region.segment.context;
     let mem = match (context.lending, region.segment.host()) {
-        // SAFETY: the lease keeps the segment, and so its mapping, until the object is destroyed.
         (Lending::Alias, Some(host)) => {
+            // SAFETY: the lease keeps the segment mapped until the object is destroyed.
             unsafe { Mem::new(context.raw(), CL_MEM_USE_HOST_PTR, size, host + region.offset) }?
         }
         (Lending::Untracked, _) if !pool.is_debug() => {

@@ -20,4 +20,4 @@ pub(crate) use devices::{Listed, default_index, listed};
 pub use lend::{lend, note_queue};
 pub use memory::Mapping;
 pub(crate) use segment::Region;
-pub use segment::map;
+pub use segment::{map, too_large};

@@ -86,7 +86,8 @@ impl Segment {
     }
 }
 
-pub(super) fn too_large(context: &Context) -> NativeError {
+/// The answer to a request that no buffer of the device can hold.
+pub fn too_large(context: &Context) -> NativeError {
     let largest = bytesize::ByteSize(context.largest as u64);
     NativeError {
         message: format!("the device's largest buffer is {largest}"),
@@ -125,9 +126,9 @@ impl Region {
         self.segment.context.own_queue.raw()
     }
 
-    pub fn clear(&self) -> Native<()> {
+    pub fn fill(&self, byte: u8) -> Native<()> {
         let (mem, at) = self.window()?;
-        mem.fill(&self.segment.context.own_queue, 0, at, self.size)
+        mem.fill(&self.segment.context.own_queue, byte, at, self.size)
     }
 
     /// # Safety

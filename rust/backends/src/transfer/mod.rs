@@ -35,7 +35,7 @@ pub unsafe fn clear(
         Device::Cuda(index) => Context::of(index)?.run(|driver| unsafe {
             driver.cuMemsetD8Async(addr as u64, 0, size, stream as CUstream)
         })?,
-        Device::OpenCl(_) => Region::at(addr, size)?.clear()?,
+        Device::OpenCl(_) => Region::at(addr, size)?.fill(0)?,
         // SAFETY: the caller vouches for the bytes.
         Device::Host | Device::Pinned | Device::OpenClPinned(_) => unsafe {
             host::clear(addr, size, false)
