@@ -6,8 +6,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pyopencl as cl
 import pytest
+
+try:
+    import pyopencl as cl
+except ImportError:
+    cl = None
 
 
 def _platforms():
@@ -17,8 +21,8 @@ def _platforms():
         return []
 
 
-PLATFORMS = _platforms()
-needed = pytest.mark.skipif(not PLATFORMS, reason="needs an OpenCL platform, such as PoCL")
+PLATFORMS = _platforms() if cl else []
+needed = pytest.mark.skipif(not PLATFORMS, reason="needs pyopencl and a platform, such as PoCL")
 pocl_needed = pytest.mark.skipif(
     PLATFORMS != ["Portable Computing Language"], reason="needs PoCL as the only OpenCL platform"
 )

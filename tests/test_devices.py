@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import gpu
 import opencl
-import pyopencl as cl
 import pytest
 from helpers import GIB, run
 
@@ -14,11 +13,10 @@ import dlpool
 INFO = "from dlpool._info import info; print(info())"
 
 
+@opencl.needed
 def test_every_device_is_listed_as_its_pool_sees_it():
     rows = dlpool.devices()
-    theirs = [
-        device for name in opencl.PLATFORMS[:1] for device in cl.get_platforms()[0].get_devices()
-    ]
+    theirs = opencl.cl.get_platforms()[0].get_devices()
     assert [row.device for row in rows][: 1 + gpu.COUNT + len(theirs)] == [
         "host",
         *(f"cuda:{index}" for index in range(gpu.COUNT)),

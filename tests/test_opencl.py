@@ -6,14 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import opencl
-import pyopencl as cl
-import pyopencl.array as cl_array
 import pytest
 from helpers import KIB, MIB, PAGE, eventually, run, sample
 from numpy.testing import assert_array_equal
 
 import dlpool
 
+cl, cl_array = pytest.importorskip("pyopencl"), pytest.importorskip("pyopencl.array")
 pytestmark = opencl.needed
 DATA = sample(KIB, "int32")
 
@@ -26,7 +25,9 @@ def pool():
 @pytest.fixture(scope="module")
 def queue():
     """In a context of the user's own."""
-    return cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1]))
+    context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
+    yield cl.CommandQueue(context)
+    del context  # Intel's runtime does not let a queue keep its context.
 
 
 def add(queue, to, source, amount, count=KIB):
