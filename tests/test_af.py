@@ -9,7 +9,15 @@ import opencl
 import pytest
 
 import dlpool
-from dlpool import af
+from dlpool import _shared, af
+
+
+@pytest.fixture(autouse=True)
+def _leave_no_cache():
+    """Other tests count the bytes that the driver has given out."""
+    yield
+    for pool in _shared.pools():
+        pool.collect()
 
 
 @pytest.fixture(
