@@ -36,6 +36,7 @@ format: $(VENV)/.has-lint ## Format all code
 bench: develop $(VENV)/.has-bench ## Time dlpool beside its peers
 	cargo bench --locked --quiet -p dlpool-backends --bench warm
 	$(BIN)/python benches/alloc.py
+	$(BIN)/python benches/opencl.py
 	$(BIN)/python benches/feed.py
 	$(BIN)/python benches/traces.py $(DATA)/traces
 	$(BIN)/python benches/install.py

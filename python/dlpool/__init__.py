@@ -2,9 +2,11 @@
 
 from dlpool import _garbage as _garbage
 from dlpool import _methods as _methods
+from dlpool import af
 from dlpool._blocks import Block
 from dlpool._core import Buffer, Capture, DeviceError, InstallError, OutOfMemoryError, Pool
 from dlpool._core import __version__ as __version__
+from dlpool._devices import Device, devices, get_device, set_device
 from dlpool._install import install
 from dlpool._jax import CopyWarning, device_get
 from dlpool._record import record
@@ -17,18 +19,23 @@ __all__ = [
     "Buffer",
     "Capture",
     "CopyWarning",
+    "Device",
     "DeviceError",
     "Handle",
     "InstallError",
     "OutOfMemoryError",
     "Pool",
     "Stats",
+    "af",
     "asarray",
     "device_get",
+    "devices",
     "empty",
+    "get_device",
     "get_pool",
     "install",
     "open",
     "record",
+    "set_device",
     "zeros",
 ]

@@ -5,10 +5,13 @@ from typing import Any, Protocol, Self, SupportsIndex, TextIO, TypeAlias, final
 
 import jax
 import numpy as np
+import pyopencl
+import pyopencl.array
 from numpy.typing import DTypeLike, NDArray
 from typing_extensions import disjoint_base
 
 from dlpool._blocks import Block
+from dlpool._devices import Device
 from dlpool._share import Handle
 from dlpool._stats import Stats
 
@@ -18,6 +21,7 @@ __all__ = [
     "DeviceError",
     "Export",
     "InstallError",
+    "Mapped",
     "OutOfMemoryError",
     "Pool",
     "Recording",
@@ -29,18 +33,25 @@ __all__ = [
     "device_name",
     "forgotten_locks",
     "list_blocks",
+    "list_devices",
     "open_shared",
+    "opencl_buffer",
+    "opencl_offloads",
+    "opencl_queue",
     "redirect_xla_cuda",
     "reset",
     "serve_numpy",
     "serve_xla",
+    "set_device",
+    "settings",
     "size_text",
+    "synchronize",
     "unclaimed",
     "xla_has_asked",
 ]
 __version__: str
 
-_Device: TypeAlias = str | jax.Device | None
+_Device: TypeAlias = str | Device | jax.Device | None
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 _Size: TypeAlias = SupportsIndex | str
 _RawHandle: TypeAlias = tuple[int, int, int, int, int]
@@ -68,7 +79,7 @@ class InstallError(RuntimeError): ...
 class Pool:
     def __new__(
         cls,
-        device: _Device = None,
+        device: _Device | pyopencl.Context | pyopencl.CommandQueue = None,
         *,
         limit: _Size | None = None,
         max_bytes: _Size | None = None,
@@ -118,6 +129,11 @@ class Pool:
     def lock(self, ptr: SupportsIndex) -> None: ...
     def unlock(self, ptr: SupportsIndex) -> None: ...
     def is_locked(self, ptr: SupportsIndex) -> bool: ...
+    def __call__(self, nbytes: int) -> pyopencl.Buffer | None: ...
+    @property
+    def context(self) -> pyopencl.Context: ...
+    @property
+    def queue(self) -> pyopencl.CommandQueue: ...
     def collect(self) -> int: ...
     def stats(self) -> Stats: ...
     def reset_peak(self) -> None: ...
@@ -195,6 +211,7 @@ class Buffer:
         *,
         copy: bool | None = None,
     ) -> jax.Array: ...
+    def to_pyopencl(self, queue: pyopencl.CommandQueue | None = None) -> pyopencl.array.Array: ...
     def __setitem__(self, key: Any, value: Any) -> None: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_exception: object) -> None: ...
@@ -253,6 +270,21 @@ def open_shared(
     handle: _RawHandle, shape: _Shape, dtype: DTypeLike, get_pool: Callable[[str], Pool]
 ) -> Buffer: ...
 def unclaimed() -> int: ...
+
+@final
+class Mapped:
+    def __new__(cls, export: Export) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+def list_devices(device: str) -> list[tuple[str, str, str, int | None, int, str]]: ...
+def set_device(device: _Device) -> None: ...
+def synchronize(pool: Pool) -> None: ...
+def settings() -> list[tuple[str, str, str | None]]: ...
+def opencl_queue(pool: Pool) -> int: ...
+def opencl_offloads(pool: Pool) -> bool: ...
+def opencl_buffer(
+    buffer: Buffer, queue: pyopencl.CommandQueue | None
+) -> pyopencl.Buffer | None: ...
 def copy(target: Export, source: object, staging: Pool | None, offset: int) -> None: ...
 def create_stream(index: int) -> int: ...
 def device_name(device: _Device) -> str: ...

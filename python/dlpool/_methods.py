@@ -3,7 +3,7 @@
 They are set on the native classes, because subclasses would slow every allocation down.
 """
 
-from dlpool import _arrays, _blocks, _exports, _jax, _share, _stats
+from dlpool import _arrays, _blocks, _exports, _jax, _opencl, _share, _stats
 from dlpool._core import Buffer, Pool
 
 
@@ -31,10 +31,13 @@ def _extend(cls: type, **members: object) -> None:
 
 _extend(
     Pool,
+    __call__=_opencl.allocate,
     __repr__=_describe_pool,
     asarray=_arrays.asarray,
+    context=property(_opencl.context),
     objects=_blocks.objects,
     print_mem_info=_blocks.print_mem_info,
+    queue=property(_opencl.queue),
     reset=_blocks.reset,
     stats=_stats.stats,
 )
@@ -51,4 +54,5 @@ _extend(
     numpy=_arrays.numpy,
     share=_share.share,
     to_jax=_jax.to_jax,
+    to_pyopencl=_opencl.to_pyopencl,
 )

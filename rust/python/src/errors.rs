@@ -25,9 +25,15 @@ pub trait Failure {
     fn into_py_err(self) -> PyErr;
 }
 
+/// An error's message, which `AF_PRINT_ERRORS` sends to stderr too.
+fn reported(error: &impl std::fmt::Display) -> String {
+    backends::env::PRINT_ERRORS.log(format_args!("error: {error}"));
+    error.to_string()
+}
+
 impl Failure for Error {
     fn into_py_err(self) -> PyErr {
-        let message = self.to_string();
+        let message = reported(&self);
         match self {
             Self::OutOfMemory(figures) => Python::attach(|py| {
                 let error = OutOfMemoryError::new_err(message);
@@ -73,17 +79,19 @@ impl Failure for NativeError {
 
 impl Failure for backends::DeviceError {
     fn into_py_err(self) -> PyErr {
-        let message = self.to_string();
+        let message = reported(&self);
         match self {
             Self::Driver(..) => DeviceError::new_err(message),
-            Self::Unknown(_) | Self::NoSuchIndex { .. } => PyValueError::new_err(message),
+            Self::Unknown(_) | Self::NoSuchIndex { .. } | Self::Unlisted | Self::Setting(_) => {
+                PyValueError::new_err(message)
+            }
         }
     }
 }
 
 impl Failure for Refusal {
     fn into_py_err(self) -> PyErr {
-        InstallError::new_err(self.to_string())
+        InstallError::new_err(reported(&self))
     }
 }
 

@@ -5,6 +5,7 @@ mod args;
 mod buffer;
 mod capture;
 mod copy;
+mod devices;
 mod dlpack;
 mod dtype;
 mod errors;
@@ -13,6 +14,7 @@ mod hooks;
 mod inspect;
 mod interpreter;
 mod layout;
+mod opencl;
 mod pool;
 mod record;
 mod share;
@@ -28,10 +30,12 @@ mod _core {
         buffer::Buffer,
         capture::Capture,
         copy::copy,
+        devices::{list_devices, set_device, settings, synchronize},
         errors::{DeviceError, InstallError, OutOfMemoryError},
         export::Export,
         hooks::{check_xla_cpu, redirect_xla_cuda, serve_numpy, serve_xla, xla_has_asked},
         inspect::{add_site, forgotten_locks, list_blocks, reset},
+        opencl::{Mapped, opencl_buffer, opencl_offloads, opencl_queue},
         pool::Pool,
         record::Recording,
         share::{open_shared, unclaimed},
