@@ -1,33 +1,21 @@
-"""Replays allocation traces, and reports peak reserved over peak live bytes.
-
-The traces are gzipped CSV with the columns op (alloc or free), id and bytes. They run on a host
-pool, whose pages stay untouched and so cost no RAM.
-"""
+"""Runs allocation traces through `dlpool replay`, and reports the waste and the smallest limit."""
 
 import argparse
-import csv
-import gzip
+import json
+import subprocess
+import sys
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 from bench import MIB, show, size_text
 
-import dlpool
 
-
-def replay(path: Path, paging: bool) -> tuple[int, dlpool.Stats]:
-    pool = dlpool.Pool("host", max_bytes="1PiB", idle_timeout=None, paging=paging)
-    buffers: dict[str, dlpool.Buffer] = {}
-    live = peak = 0
-    with gzip.open(path, "rt", newline="") as file:
-        for row in csv.DictReader(file):
-            if row["op"] == "alloc":
-                buffers[row["id"]] = pool.alloc(int(row["bytes"]))
-                live += int(row["bytes"])
-                peak = max(peak, live)
-            else:
-                live -= buffers.pop(row["id"]).nbytes
-    return peak, pool.stats()
+def replay(path: Path, heap: str) -> Any:
+    """The outcome for the pool with the highest peak."""
+    command = [sys.executable, "-m", "dlpool", "replay", str(path), heap, "--json"]
+    pools = json.loads(subprocess.check_output(command))["pools"]
+    return max(pools, key=lambda pool: pool["peak_in_use"])
 
 
 def main() -> None:
@@ -36,17 +24,25 @@ def main() -> None:
     folder = parser.parse_args().folder
     rows, ratios = [], []
     for path in sorted(folder.glob("*.csv.gz")):
-        (live, paged), (_, segments) = replay(path, paging=True), replay(path, paging=False)
+        paged, segments = replay(path, "--paging"), replay(path, "--no-paging")
+        live = paged["peak_in_use"]
         if live > 100 * MIB:
-            ratios.append([stats.peak_reserved_bytes / live for stats in (paged, segments)])
+            reserved = [pool["counters"]["peak_reserved_bytes"] for pool in (paged, segments)]
+            limits = [pool["smallest_limit"] for pool in (paged, segments)]
+            ratios.append([nbytes / live for nbytes in reserved + limits])
             cells = [f"{ratio:.3f}" for ratio in ratios[-1]]
-            rows.append([path.name.split(".")[0], size_text(live), *cells, paged.native_allocs])
+            calls = paged["counters"]["native_allocs"]
+            rows.append([path.name.split(".")[0], size_text(live), *cells, calls])
     if not rows:
         print(f"\nThere is no trace above 100 MiB in {folder}, so waste is left out.")
         return
     means = [f"{geometric_mean(column):.3f}" for column in zip(*ratios, strict=True)]
-    headers = ["Trace", "Peak live", "Paged", "Segments", "Native calls, paged"]
-    show("Peak reserved over peak live", headers, [*rows, ["Geometric mean", "", *means, ""]])
+    figures = [f"{x}, {heap}" for x in ("Reserved", "Limit") for heap in ("paged", "segments")]
+    show(
+        "Peak reserved, and the smallest limit, over peak live",
+        ["Trace", "Peak live", *figures, "Native calls, paged"],
+        [*rows, ["Geometric mean", "", *means, ""]],
+    )
 
 
 if __name__ == "__main__":

@@ -35,7 +35,51 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     run.add_argument("program", nargs=argparse.PARSER, metavar="script | module, and its args")
     run.set_defaults(command=_run)
+
+    def trace_command(name: str, summary: str, epilog: str) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(
+            name, help=summary, allow_abbrev=False, description=description, epilog=epilog
+        )
+        command.add_argument("trace", type=Path, help="a CSV file, plain or gzipped")
+        return command
+
+    report = trace_command(
+        "report",
+        "write a page that shows who held memory, and when",
+        'It needs the extra: pip install "dlpool[report]"',
+    )
+    report.add_argument(
+        "-o", "--output", type=Path, metavar="PAGE", help="by default, the trace's name with .html"
+    )
+    report.set_defaults(command=_report)
+
+    replay = trace_command(
+        "replay",
+        "run a trace through the pool, without memory, to see what it needs",
+        "The exit status is 1 if the limit is too small, and 2 if the trace cannot be read.",
+    )
+    replay.add_argument("--limit", type=_size, metavar="SIZE", help="a bound on each pool, as 8GiB")
+    replay.add_argument(
+        "--paging",
+        action=argparse.BooleanOptionalAction,
+        help="take pages, as on the host, or plain segments; by default, as each device does",
+    )
+    replay.add_argument("--json", action="store_true", help="print exact figures as JSON")
+    replay.set_defaults(command=_replay)
     return parser
+
+
+def _report(args: argparse.Namespace) -> None:
+    from dlpool._report import report
+
+    report(args.trace, args.output)
+
+
+def _replay(args: argparse.Namespace) -> None:
+    from dlpool._replay import replay
+
+    sys.exit(0 if replay(args.trace, args.limit, args.paging, args.json) else 1)
 
 
 def _run(args: argparse.Namespace) -> None:

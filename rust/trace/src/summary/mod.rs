@@ -1,0 +1,121 @@
+//! What the report's page shows, as JSON of bounded size. `_report/pool.js` reads it.
+
+mod moments;
+mod owners;
+
+use std::cmp::Reverse;
+
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::trace::{About, Block, History, Trace};
+use crate::{Error, Watch};
+use moments::Curves;
+use owners::Owners;
+
+/// With the plotting library, this keeps a page under 10 MB.
+const BUDGET: usize = 4_000_000;
+const MOST_POOLS: usize = 16;
+const LARGEST_BLOCKS: usize = 50;
+
+#[derive(Serialize)]
+struct Summary<'a> {
+    trace: &'a About,
+    pools_left_out: usize,
+    pools: Vec<PoolSummary<'a>>,
+}
+
+#[derive(Serialize)]
+struct PoolSummary<'a> {
+    device: &'a str,
+    pool: &'a str,
+    replayed: bool,
+    native_allocs: u64,
+    native_frees: u64,
+    owners: Box<RawValue>,
+    moments: Box<RawValue>,
+    largest_at_peak: Vec<Listed>,
+    largest_at_end: Vec<Listed>,
+}
+
+#[derive(Serialize)]
+struct Listed {
+    owner: u32,
+    bytes: usize,
+    line: u64,
+    from: f64,
+    until: Option<f64>,
+}
+
+impl Trace {
+    /// Sums up the pools with the highest peaks, the highest first.
+    pub fn summary(&self, watch: Watch) -> Result<String, Error> {
+        let mut shown: Vec<_> = self.pools.iter().collect();
+        shown.sort_by_key(|pool| Reverse(pool.peak.0));
+        shown.truncate(MOST_POOLS);
+        let total: usize = shown.iter().map(|pool| pool.events.len()).sum();
+        let (mut before, mut pools) = (0.0, vec![]);
+        for history in &shown {
+            let share = history.events.len() as f64 / total as f64;
+            // Half of the bytes are split evenly, and half by the number of events.
+            let budget = BUDGET as f64 * share.midpoint(1.0 / shown.len() as f64);
+            let watch = |done| watch(before + share * done);
+            pools.push(self.sum_up(history, budget as usize, &watch)?);
+            before += share;
+        }
+        let pools_left_out = self.pools.len() - pools.len();
+        let json = json(&Summary { trace: &self.about, pools_left_out, pools });
+        // In a script element, "<" could end it. In JSON it occurs only in strings.
+        Ok(json.get().replace('<', ESCAPED_LT))
+    }
+
+    fn sum_up<'a>(
+        &self,
+        history: &'a History,
+        budget: usize,
+        watch: Watch,
+    ) -> Result<PoolSummary<'a>, Error> {
+        let curves = Curves::of(history, &|done| watch(0.3 * done))?;
+        let owners = Owners::of(self, history, budget / 4, &|_| watch(0.4))?;
+        let budget = budget.saturating_sub(size_in_page(&owners.json));
+        let moments = curves.moments(self, history, &owners, budget, &|_| watch(0.7))?;
+        let largest = |event: usize| {
+            let blocks = history.blocks.iter().zip(&owners.by_block);
+            let mut live: Vec<_> = blocks.filter(|(block, _)| block.is_live_after(event)).collect();
+            live.sort_by_key(|(block, _)| Reverse(history.bytes_of(block)));
+            let live = live.into_iter().take(LARGEST_BLOCKS);
+            live.map(|(block, &owner)| self.list(history, block, owner)).collect()
+        };
+        Ok(PoolSummary {
+            device: start_of(&history.device),
+            pool: start_of(&history.pool),
+            replayed: curves.replayed,
+            native_allocs: curves.native_allocs,
+            native_frees: curves.native_frees,
+            largest_at_peak: largest(history.peak.1),
+            largest_at_end: largest(history.events.len()),
+            owners: owners.json,
+            moments,
+        })
+    }
+
+    fn list(&self, history: &History, block: &Block, owner: u32) -> Listed {
+        let time = |event: u32| self.time_of(&history.events[event as usize]);
+        let (bytes, line) = (history.bytes_of(block), block.line);
+        Listed { owner, bytes, line, from: time(block.alloc), until: block.free.map(time) }
+    }
+}
+
+fn start_of(name: &str) -> &str {
+    &name[..name.floor_char_boundary(100)]
+}
+
+const ESCAPED_LT: &str = "\\u003c";
+
+fn json(value: &impl Serialize) -> Box<RawValue> {
+    to_raw_value(value).expect("these types have no map, which is all that JSON could refuse")
+}
+
+fn size_in_page(json: &RawValue) -> usize {
+    json.get().len() + json.get().matches('<').count() * (ESCAPED_LT.len() - 1)
+}

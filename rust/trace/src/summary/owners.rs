@@ -1,0 +1,131 @@
+//! Owners: the groups of blocks with the same site, tag, library, size class and forgotten lock.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::{json, size_in_page};
+use crate::trace::{Block, History, Set, Text, Trace};
+use crate::{Error, Watch};
+
+/// The most sites, and the most tags, that keep their names.
+const MOST_NAMES: usize = 2048;
+/// No owner is shorter than this in JSON.
+const LEAST_JSON: usize = 100;
+
+pub(super) struct Owners {
+    pub by_block: Vec<u32>,
+    pub count: usize,
+    pub json: Box<RawValue>,
+}
+
+/// A name is `None` where it is one of too many.
+#[derive(Default, Serialize)]
+struct Owner<'a> {
+    site: Option<&'a Arc<str>>,
+    tag: Option<&'a Arc<str>>,
+    library: Option<&'a Arc<str>>,
+    /// 0 is below 64 KiB, and each further class has blocks 16 times as large.
+    size: u32,
+    /// Whether its blocks have a user lock at the end, and from where.
+    locked: bool,
+    lock_site: Option<&'a Arc<str>>,
+    allocations: usize,
+    /// When the first and the last were allocated, of its blocks that are live then.
+    at_peak: Option<[f64; 2]>,
+    at_end: Option<[f64; 2]>,
+}
+
+fn is_left_locked(block: &Block) -> bool {
+    block.free.is_none() && block.locks != 0
+}
+
+fn names(block: &Block) -> [Text; 4] {
+    [block.site, block.tag, block.library, if is_left_locked(block) { block.lock_site } else { 0 }]
+}
+
+/// For each of [`names`], the texts that matter most come first: those of the bytes at the peak and
+/// at the end, then those of the largest blocks.
+fn rank(history: &History) -> [Vec<Text>; 4] {
+    let mut scores: [FxHashMap<Text, (usize, usize)>; 4] = Default::default();
+    for block in &history.blocks {
+        let bytes = history.bytes_of(block);
+        let tables =
+            usize::from(block.is_live_after(history.peak.1)) + usize::from(block.free.is_none());
+        for (scores, text) in scores.iter_mut().zip(names(block)) {
+            let score = scores.entry(text).or_default();
+            *score = (score.0 + tables * bytes, score.1.max(bytes));
+        }
+    }
+    scores.map(|scores| {
+        let mut scores: Vec<_> = scores.into_iter().collect();
+        scores.sort_unstable_by_key(|&(text, score)| (Reverse(score), text));
+        scores.into_iter().take(MOST_NAMES).map(|(text, _)| text).collect()
+    })
+}
+
+impl Owners {
+    /// Keeps as many names as fit in `budget` bytes.
+    pub fn of(
+        trace: &Trace,
+        history: &History,
+        budget: usize,
+        watch: Watch,
+    ) -> Result<Self, Error> {
+        let mut ranked = rank(history);
+        loop {
+            watch(0.0)?;
+            let most = ranked.iter().map(Vec::len).max().unwrap_or(0);
+            let owners = Self::named(trace, history, &ranked, budget / LEAST_JSON);
+            match owners {
+                Some(owners) if most == 0 || size_in_page(&owners.json) <= budget => {
+                    return Ok(owners);
+                }
+                _ => ranked.iter_mut().for_each(|texts| texts.truncate(most / 2)),
+            }
+        }
+    }
+
+    /// `None` if these names make more than `most` owners.
+    fn named(trace: &Trace, history: &History, kept: &[Vec<Text>; 4], most: usize) -> Option<Self> {
+        let kept = kept.each_ref().map(|texts| texts.iter().chain(&[0]).collect::<FxHashSet<_>>());
+        let (mut keys, mut owners) = (Set::default(), vec![]);
+        let mut by_block = Vec::with_capacity(history.blocks.len());
+        for block in &history.blocks {
+            let event = &history.events[block.alloc as usize];
+            let names = names(block);
+            let names: [_; 4] =
+                std::array::from_fn(|i| Some(names[i]).filter(|t| kept[i].contains(t)));
+            let (size, locked) = ((event.bytes >> 12).max(1).ilog(16), is_left_locked(block));
+            let (index, is_new) = keys.insert_full((names, size, locked));
+            if index > most {
+                return None;
+            }
+            if is_new {
+                let [site, tag, library, lock_site] = names.map(|name| name.map(|n| trace.text(n)));
+                owners.push(Owner {
+                    site,
+                    tag,
+                    library,
+                    size,
+                    locked,
+                    lock_site,
+                    ..Owner::default()
+                });
+            }
+            let (owner, time) = (&mut owners[index], trace.time_of(event));
+            owner.allocations += 1;
+            if block.is_live_after(history.peak.1) {
+                owner.at_peak.get_or_insert([time; 2])[1] = time;
+            }
+            if block.free.is_none() {
+                owner.at_end.get_or_insert([time; 2])[1] = time;
+            }
+            by_block.push(index as u32);
+        }
+        Some(Self { by_block, count: owners.len(), json: json(&owners) })
+    }
+}

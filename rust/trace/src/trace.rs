@@ -1,0 +1,103 @@
+//! A trace in memory.
+
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
+use serde::Serialize;
+
+pub(crate) type Set<T> = IndexSet<T, FxBuildHasher>;
+
+/// An index into [`Trace::texts`].
+pub(crate) type Text = u32;
+
+/// A trace that has been checked: each release has its block.
+#[derive(Default)]
+pub struct Trace {
+    pub(crate) about: About,
+    pub(crate) pools: Vec<History>,
+    /// Every site, tag and library, once. The first is the empty one.
+    pub(crate) texts: Vec<Arc<str>>,
+}
+
+/// What is known of the file as a whole.
+#[derive(Default, Serialize)]
+pub(crate) struct About {
+    pub events: u32,
+    /// From the first row to the last, if the rows have times.
+    pub seconds: Option<f64>,
+    /// How the file shows that it is cut off, if it does.
+    pub cut_off: Option<String>,
+}
+
+/// All that happened in one pool.
+#[derive(Default)]
+pub(crate) struct History {
+    pub device: String,
+    pub pool: String,
+    pub events: Vec<Event>,
+    pub blocks: Vec<Block>,
+    /// The most bytes in use, as requested, and the first event after which they were.
+    pub peak: (usize, usize),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Event {
+    pub seconds: f64,
+    /// Its place among the events of all pools, from 1.
+    pub number: u32,
+    pub op: Op,
+    /// An index into `blocks`. Native calls have none.
+    pub block: u32,
+    pub bytes: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Op {
+    Alloc,
+    Free,
+    NativeAlloc,
+    NativeFree,
+}
+
+pub(crate) struct Block {
+    /// The line of its `alloc`.
+    pub line: u64,
+    /// The indices of its events.
+    pub alloc: u32,
+    pub free: Option<u32>,
+    pub site: Text,
+    pub tag: Text,
+    pub library: Text,
+    /// The user locks that it had in the end, and the site of the outermost.
+    pub locks: u32,
+    pub lock_site: Text,
+}
+
+impl Block {
+    pub fn is_live_after(&self, event: usize) -> bool {
+        self.alloc as usize <= event && self.free.is_none_or(|free| free as usize > event)
+    }
+}
+
+impl Trace {
+    pub(crate) fn text(&self, text: Text) -> &Arc<str> {
+        &self.texts[text as usize]
+    }
+
+    /// An event's place on the time axis.
+    pub(crate) fn time_of(&self, event: &Event) -> f64 {
+        if self.about.seconds.is_some() { event.seconds } else { event.number.into() }
+    }
+}
+
+impl History {
+    pub fn bytes_of(&self, block: &Block) -> usize {
+        self.events[block.alloc as usize].bytes
+    }
+
+    /// Whether a pool on this device pages, unless it is told not to.
+    pub fn can_page(&self) -> bool {
+        self.device != "pinned" && !self.device.starts_with("opencl")
+    }
+}

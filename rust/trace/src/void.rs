@@ -1,0 +1,58 @@
+//! A backend that hands out addresses with no memory behind them.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use dlpool_core::{Backend, DeviceInfo, NativeError, PAGE, Span};
+
+pub(crate) struct Void {
+    info: DeviceInfo,
+    /// The lowest address so far. Like the kernel's, they go down.
+    lowest: AtomicUsize,
+}
+
+impl Void {
+    pub fn new() -> Self {
+        let info = DeviceInfo {
+            name: "replay".into(),
+            memory: "replay".into(),
+            memory_size: None,
+            can_page: true,
+            has_driver: false,
+            stream_ordered: false,
+            fresh_is_zero: false,
+        };
+        Self { info, lowest: AtomicUsize::new(1 << (usize::BITS - 1)) }
+    }
+}
+
+impl Backend for Void {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn reserve(&self, size: usize) -> Result<usize, NativeError> {
+        let below = |lowest: usize| lowest.checked_sub(size).filter(|&addr| addr >= PAGE);
+        let before = self.lowest.try_update(Relaxed, Relaxed, below);
+        before.map(|addr| addr - size).map_err(|_| NativeError::other("no address is left"))
+    }
+
+    fn unreserve(&self, _range: Span) -> Result<(), NativeError> {
+        Ok(())
+    }
+
+    fn commit(&self, _pages: Span) -> Result<(), NativeError> {
+        Ok(())
+    }
+
+    fn decommit(&self, _pages: Span) -> Result<(), NativeError> {
+        Ok(())
+    }
+
+    fn alloc_segment(&self, size: usize) -> Result<usize, NativeError> {
+        self.reserve(size)
+    }
+
+    fn free_segment(&self, _segment: Span) -> Result<(), NativeError> {
+        Ok(())
+    }
+}
