@@ -1,15 +1,16 @@
 //! From rows to a checked [`Trace`].
 
 use std::collections::hash_map::Entry;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::path::Path;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::cells::{Row, broke_off, utf8};
 use crate::header::{Column, HEAD, Header};
-use crate::rows::Rows;
+use crate::rows::{Ending, Rows};
 use crate::source::{BUFFER, Source};
 use crate::trace::{Block, Event, History, Op, Text, Trace};
 use crate::{Error, Watch, quote};
@@ -36,21 +37,21 @@ impl Trace {
         let mut reader = Reader::default();
         reader.texts.intern(b"").map_err(Error::File)?;
         let mut cut_off = None;
-        let broke_off = |rows: &Rows<BufReader<std::io::Chain<_, Source>>>| {
-            rows.input.get_ref().get_ref().1.broke_off
-        };
         while rows.advance()? {
             if rows.is_blank_from(0) {
                 continue;
             }
-            let row = Row { rows: &rows, header: &header };
-            if !rows.unfinished {
-                reader.add(&row).map_err(|cause| Error::Line(rows.line, cause))?;
-            } else if broke_off(&rows) || row.is_short() || reader.add(&row).is_err() {
-                cut_off = Some(format!("it stops in the middle of line {}", rows.line));
-            } else if header.place(Column::Bytes) == Some(header.width - 1) {
-                cut_off =
-                    Some(format!("line {} has no line end, so its size may be short", rows.line));
+            let (row, line) = (Row { rows: &rows, header: &header }, rows.line);
+            if rows.ending == Ending::FileInQuotes {
+                cut_off = Some(format!("it stops inside a quote that opens in line {line}"));
+            } else if rows.ending == Ending::File && row.is_half() {
+                cut_off = Some(format!("it stops in the middle of line {line}"));
+            } else {
+                reader.add(&row).map_err(|cause| Error::Line(line, cause))?;
+                if rows.ending == Ending::File && row.ends_in_size() {
+                    cut_off =
+                        Some(format!("line {line} has no line end, so its size may be short"));
+                }
             }
         }
         if cut_off.is_none() && broke_off(&rows) {
@@ -60,61 +61,6 @@ impl Trace {
         }
         Ok(reader.finish(cut_off))
     }
-}
-
-struct Row<'a, R> {
-    rows: &'a Rows<R>,
-    header: &'a Header,
-}
-
-impl<R: BufRead> Row<'_, R> {
-    fn is_short(&self) -> bool {
-        self.rows.width() < self.header.width
-    }
-
-    fn cell(&self, column: Column) -> &[u8] {
-        self.header.place(column).map_or(b"", |place| self.rows.cell(place))
-    }
-
-    fn word(&self, column: Column) -> &[u8] {
-        self.cell(column).trim_ascii()
-    }
-
-    /// A site or a tag, without the quote that keeps a spreadsheet from taking it for a formula.
-    fn text(&self, column: Column) -> &[u8] {
-        match self.cell(column) {
-            [b'\'', text @ ..] if text.first().is_some_and(|c| b"=+-@'\t\r".contains(c)) => text,
-            text => text,
-        }
-    }
-
-    fn bytes(&self) -> Result<usize, String> {
-        let cell = self.word(Column::Bytes);
-        let digits = utf8(cell.strip_suffix(b".0").unwrap_or(cell))?;
-        digits.parse().map_err(|_| {
-            let cause = match cell {
-                [] => "is missing",
-                [b'-', ..] => "is negative",
-                _ if cell.iter().all(u8::is_ascii_digit) => "is too large",
-                _ => "must be plain digits, with no separator, exponent or unit",
-            };
-            format!("the size {} {cause}", quote(cell))
-        })
-    }
-
-    fn seconds(&self) -> Result<Option<f64>, String> {
-        let cell = utf8(self.word(Column::Time))?;
-        match cell.parse::<f64>().or_else(|_| cell.replace(',', ".").parse()) {
-            _ if cell.is_empty() => Ok(None),
-            Ok(seconds) if seconds.abs() < 1e30 => Ok(Some(seconds)),
-            _ => Err(format!("the time {} is not a number of seconds", quote(cell.as_bytes()))),
-        }
-    }
-}
-
-fn utf8(cell: &[u8]) -> Result<&str, String> {
-    str::from_utf8(cell)
-        .map_err(|_| format!("{} is not UTF-8: save the file as CSV in UTF-8", quote(cell)))
 }
 
 #[derive(Default)]
@@ -164,7 +110,7 @@ fn lowercase(word: &[u8]) -> Key {
 }
 
 impl Reader {
-    fn add(&mut self, row: &Row<impl BufRead>) -> Result<(), String> {
+    fn add(&mut self, row: &Row) -> Result<(), String> {
         if self.ended {
             return Err("a row follows the end row".into());
         }
@@ -207,7 +153,7 @@ impl Reader {
         Event { seconds: self.seconds, number: self.events + 1, op, block: 0, bytes: 0 }
     }
 
-    fn pool(&mut self, row: &Row<impl BufRead>) -> Result<&mut OpenPool, String> {
+    fn pool(&mut self, row: &Row) -> Result<&mut OpenPool, String> {
         let name = (lowercase(row.word(Column::Device)), Key::from_slice(row.word(Column::Pool)));
         let index = match self.by_name.entry(name) {
             Entry::Occupied(entry) => *entry.get(),
@@ -221,7 +167,7 @@ impl Reader {
         Ok(&mut self.pools[index])
     }
 
-    fn alloc(&mut self, row: &Row<impl BufRead>) -> Result<(), String> {
+    fn alloc(&mut self, row: &Row) -> Result<(), String> {
         let (id, bytes, event) = (row.word(Column::Id), row.bytes()?, self.event(Op::Alloc));
         let site = self.texts.intern(row.text(Column::Site))?;
         let tag = self.texts.intern(row.text(Column::Tag))?;
@@ -254,7 +200,7 @@ impl Reader {
         Ok(())
     }
 
-    fn free(&mut self, row: &Row<impl BufRead>) -> Result<(), String> {
+    fn free(&mut self, row: &Row) -> Result<(), String> {
         let (id, event) = (Self::known_id(row)?, self.event(Op::Free));
         let OpenPool { history, live, in_use, .. } = self.pool(row)?;
         let (block, bytes) = live.remove(id).ok_or_else(|| unknown(id))?;
@@ -264,21 +210,21 @@ impl Reader {
         Ok(())
     }
 
-    fn block(&mut self, row: &Row<impl BufRead>) -> Result<&mut Block, String> {
+    fn block(&mut self, row: &Row) -> Result<&mut Block, String> {
         let (id, pool) = (Self::known_id(row)?, self.pool(row)?);
         let &(block, _) = pool.live.get(id).ok_or_else(|| unknown(id))?;
         Ok(&mut pool.history.blocks[block as usize])
     }
 
     /// The id of a row whose block has its size already. The row need not repeat that.
-    fn known_id<'a>(row: &'a Row<impl BufRead>) -> Result<&'a [u8], String> {
+    fn known_id<'a>(row: &'a Row<'_>) -> Result<&'a [u8], String> {
         if !row.word(Column::Bytes).is_empty() {
             row.bytes()?;
         }
         Ok(row.word(Column::Id))
     }
 
-    fn native(&mut self, row: &Row<impl BufRead>, op: Op) -> Result<(), String> {
+    fn native(&mut self, row: &Row, op: Op) -> Result<(), String> {
         let event = Event { bytes: row.bytes()?, ..self.event(op) };
         let OpenPool { history, reserved, .. } = self.pool(row)?;
         *reserved = match op {

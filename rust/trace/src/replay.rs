@@ -11,6 +11,11 @@ use crate::{Error, Watch};
 
 const EVENTS_PER_WATCH: usize = 1024;
 
+/// A limit can work where a larger one fails. So a search goes on for this many pages below its
+/// answer, or for as many as take this many events.
+const MOST_PAGES_BELOW: usize = 32;
+const MOST_EVENTS_BELOW: usize = 2 << 20;
+
 /// Replays one pool's history, as often as needed.
 pub(crate) struct Player<'a> {
     history: &'a History,
@@ -66,31 +71,31 @@ impl<'a> Player<'a> {
     }
 
     /// A limit under which a run succeeded, while one under a page less failed or has to.
-    fn smallest_limit(&mut self, free: &Stats, watch: Watch) -> Result<usize, Error> {
-        let (mut low, mut high) =
-            (free.peak_lock_bytes.div_ceil(PAGE), free.peak_reserved_bytes / PAGE);
-        let (mut runs, expected) = (0.0, f64::from((high - low + 1).ilog2() + 2));
+    fn smallest_limit(&mut self, free: &Stats, below: usize, watch: Watch) -> Result<usize, Error> {
+        let floor = free.peak_lock_bytes.div_ceil(PAGE);
+        let (mut low, mut high) = (floor, free.peak_reserved_bytes / PAGE);
+        let (mut runs, expected) = (0.0, f64::from((high - low + 1).ilog2() + 2) + below as f64);
         let mut fits = |pages: usize| {
             let watch = |done: f64| watch(((runs + done) / expected).min(1.0));
             let run = self.run(Some(pages * PAGE), &watch, |_| {});
             runs += 1.0;
             run.map(|run| run.failed.is_none())
         };
-        let mut proven = false;
-        loop {
-            while low < high {
-                let middle = low.midpoint(high);
-                match fits(middle)? {
-                    true => (high, proven) = (middle, true),
-                    false => low = middle + 1,
-                }
-            }
-            // A limit changes where blocks go, so even the peak of the free run may be too little.
-            if proven || fits(high)? {
-                return Ok(high * PAGE);
-            }
+        // A limit changes where blocks go, so even the peak of the free run may be too little.
+        while !fits(high)? {
             (low, high) = (high + 1, 2 * high + 1);
         }
+        while low < high {
+            let middle = low.midpoint(high);
+            if fits(middle)? { high = middle } else { low = middle + 1 }
+        }
+        while low > floor && high - low < below {
+            low -= 1;
+            if fits(low)? {
+                high = low;
+            }
+        }
+        Ok(high * PAGE)
     }
 }
 
@@ -122,7 +127,9 @@ impl Trace {
     ) -> Result<Value, Error> {
         let history = player.history;
         let free = player.run(None, &|done| watch(0.05 * done), |_| {})?.stats;
-        let mut smallest = player.smallest_limit(&free, &|done| watch(0.05 + 0.85 * done))?;
+        let below = MOST_PAGES_BELOW.min(MOST_EVENTS_BELOW / self.about.events as usize);
+        let mut smallest =
+            player.smallest_limit(&free, below, &|done| watch(0.05 + 0.85 * done))?;
         let mut limited = Value::Null;
         if let Some(limit) = limit {
             let Run { stats, failed } =

@@ -12,6 +12,14 @@ pub(crate) fn too_long(line: u64) -> Error {
     Error::Line(line, "it is longer than the limit of 64 KiB, or a quote is never closed".into())
 }
 
+/// What ended a row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Line,
+    File,
+    FileInQuotes,
+}
+
 pub(crate) struct Rows<R> {
     pub input: R,
     csv: Reader,
@@ -21,8 +29,7 @@ pub(crate) struct Rows<R> {
     after_cr: bool,
     /// The line on which the present row starts.
     pub line: u64,
-    /// Whether the file ended in the present row, with no line end.
-    pub unfinished: bool,
+    pub ending: Ending,
 }
 
 impl<R: BufRead> Rows<R> {
@@ -35,7 +42,7 @@ impl<R: BufRead> Rows<R> {
             width: 0,
             after_cr: false,
             line: 1,
-            unfinished: false,
+            ending: Ending::Line,
         }
     }
 
@@ -44,19 +51,28 @@ impl<R: BufRead> Rows<R> {
         self.skip_line_ends()?;
         self.line = self.csv.line();
         let (mut length, mut filled) = (0, 0);
-        self.width = 0;
+        (self.width, self.ending) = (0, Ending::Line);
         loop {
-            let input = self.input.fill_buf()?;
+            let mut input = self.input.fill_buf()?;
+            if input.is_empty() && length == 0 {
+                return Ok(false);
+            } else if input.is_empty() {
+                // Only an open quote keeps a line end from ending the row.
+                (input, self.ending) = match self.ending {
+                    Ending::Line => (&b"\n"[..], Ending::File),
+                    _ => (input, Ending::FileInQuotes),
+                };
+            }
             let (text, ends) = (&mut self.text[filled..], &mut self.ends[self.width..]);
             let (result, read, wrote, cells) = self.csv.read_record(input, text, ends);
-            (self.unfinished, self.after_cr) = (input.is_empty(), input[..read].ends_with(b"\r"));
-            self.input.consume(read);
+            self.after_cr = input[..read].ends_with(b"\r");
+            if self.ending == Ending::Line {
+                self.input.consume(read);
+            }
             (length, filled, self.width) = (length + read, filled + wrote, self.width + cells);
-            let line_end = usize::from(result == ReadRecordResult::Record && !self.unfinished);
             match result {
-                _ if length > MAX_LINE + line_end => return Err(too_long(self.line)),
-                ReadRecordResult::InputEmpty => {}
-                ReadRecordResult::Record => return Ok(true),
+                ReadRecordResult::InputEmpty if length <= MAX_LINE => {}
+                ReadRecordResult::Record if length <= MAX_LINE + 1 => return Ok(true),
                 ReadRecordResult::End => return Ok(false),
                 _ => return Err(too_long(self.line)),
             }

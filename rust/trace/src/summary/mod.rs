@@ -14,7 +14,7 @@ use moments::Curves;
 use owners::Owners;
 
 /// With the plotting library, this keeps a page under 10 MB.
-const BUDGET: usize = 4_000_000;
+const BUDGET: usize = 4_500_000;
 const MOST_POOLS: usize = 16;
 const LARGEST_BLOCKS: usize = 50;
 
@@ -33,7 +33,7 @@ struct PoolSummary<'a> {
     native_allocs: u64,
     native_frees: u64,
     owners: Box<RawValue>,
-    moments: Box<RawValue>,
+    moments: String,
     largest_at_peak: Vec<Listed>,
     largest_at_end: Vec<Listed>,
 }

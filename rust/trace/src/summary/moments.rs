@@ -1,7 +1,11 @@
 //! Moments: the events after which the page knows exactly who held what.
 
+use std::io::Read;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::Compression;
+use flate2::bufread::GzEncoder;
 use serde::Serialize;
-use serde_json::value::RawValue;
 
 use super::{Owners, json};
 use crate::replay::Player;
@@ -9,7 +13,9 @@ use crate::trace::{History, Op, Trace};
 use crate::{Error, Watch};
 
 /// Up to this many events, each can be a moment.
-const MOST_STRETCHES: usize = 1 << 17;
+const MOST_STRETCHES: usize = 1 << 20;
+/// How many times the budget a browser may have to unpack.
+const MOST_INFLATION: usize = 8;
 
 /// A pool's bytes after each of its events.
 pub(super) struct Curves {
@@ -21,17 +27,22 @@ pub(super) struct Curves {
     pub native_frees: u64,
 }
 
+/// Columns of differences, which compress well.
 #[derive(Default, Serialize)]
 struct Moments {
     /// Whether every event is a moment.
     complete: bool,
     /// The moment of the peak.
     peak: usize,
-    time: Vec<f64>,
-    /// The change since the moment before.
+    /// For each moment: the millionths of a time unit since the one before, the change in reserved
+    /// bytes, and the number of owners that changed.
+    time: Vec<i64>,
     reserved: Vec<isize>,
-    /// Likewise: an owner, the change in its bytes and that in its blocks, for each that changed.
-    changes: Vec<Vec<isize>>,
+    changes: Vec<usize>,
+    /// For each change: the owner, and the differences in its bytes and blocks.
+    owner: Vec<usize>,
+    bytes: Vec<isize>,
+    blocks: Vec<isize>,
 }
 
 /// The bytes after each event, where `up` adds to them and `down` takes from them.
@@ -65,7 +76,7 @@ impl Curves {
         Ok(curves)
     }
 
-    /// As many moments as fit in `budget` bytes.
+    /// As many moments as fit in `budget` bytes: JSON, gzipped, in Base64.
     pub fn moments(
         &self,
         trace: &Trace,
@@ -73,16 +84,25 @@ impl Curves {
         owners: &Owners,
         budget: usize,
         watch: Watch,
-    ) -> Result<Box<RawValue>, Error> {
+    ) -> Result<String, Error> {
         let mut stretches = MOST_STRETCHES.min(history.events.len());
         loop {
             watch(0.0)?;
             let chosen = self.choose(trace, history, stretches);
             let json = json(&self.describe(trace, history, owners, &chosen));
-            if json.get().len() <= budget || stretches == 1 {
-                return Ok(json);
+            let mut size = json.get().len() / MOST_INFLATION;
+            if size <= budget || stretches == 1 {
+                watch(0.0)?;
+                let mut packed = vec![];
+                GzEncoder::new(json.get().as_bytes(), Compression::new(5))
+                    .read_to_end(&mut packed)?;
+                let packed = BASE64_STANDARD.encode(packed);
+                size = packed.len();
+                if size <= budget || stretches == 1 {
+                    return Ok(packed);
+                }
             }
-            stretches = (stretches * budget / json.get().len() * 4 / 5).max(1);
+            stretches = (stretches * budget / size / 4).max(1);
         }
     }
 
@@ -120,7 +140,7 @@ impl Curves {
             ..Moments::default()
         };
         let (mut pending, mut touched) = (vec![[0; 2]; owners.count], vec![]);
-        let (mut start, mut reserved) = (0, 0);
+        let (mut start, mut time, mut reserved) = (0, 0, 0);
         for &index in chosen {
             for event in &history.events[start..=index] {
                 let sign = match event.op {
@@ -133,14 +153,20 @@ impl Curves {
                 pending[owner] = [bytes + sign * event.bytes as isize, blocks + sign];
                 touched.push(owner);
             }
-            let changes = touched.drain(..).filter_map(|owner| {
+            let before = moments.owner.len();
+            for owner in touched.drain(..) {
                 let [bytes, blocks] = std::mem::take(&mut pending[owner]);
-                (bytes != 0 || blocks != 0).then_some([owner as isize, bytes, blocks])
-            });
-            moments.changes.push(changes.flatten().collect());
-            moments.time.push(trace.time_of(&history.events[index]));
+                if bytes != 0 || blocks != 0 {
+                    moments.owner.push(owner);
+                    moments.bytes.push(bytes);
+                    moments.blocks.push(blocks);
+                }
+            }
+            let now = (trace.time_of(&history.events[index]) * 1e6).round() as i64;
+            moments.changes.push(moments.owner.len() - before);
+            moments.time.push(now - time);
             moments.reserved.push(self.reserved[index] as isize - reserved);
-            (start, reserved) = (index + 1, self.reserved[index] as isize);
+            (start, time, reserved) = (index + 1, now, self.reserved[index] as isize);
         }
         moments
     }

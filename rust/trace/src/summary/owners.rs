@@ -79,8 +79,8 @@ impl Owners {
         loop {
             watch(0.0)?;
             let most = ranked.iter().map(Vec::len).max().unwrap_or(0);
-            let owners = Self::named(trace, history, &ranked, budget / LEAST_JSON);
-            match owners {
+            let room = if most == 0 { usize::MAX } else { budget / LEAST_JSON };
+            match Self::named(trace, history, &ranked, room) {
                 Some(owners) if most == 0 || size_in_page(&owners.json) <= budget => {
                     return Ok(owners);
                 }

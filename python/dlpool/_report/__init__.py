@@ -1,0 +1,37 @@
+"""`dlpool report`: fills the page in this folder with a trace's summary."""
+
+import html
+import json
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from dlpool._traces import printable, read, refuse, warn_if_cut_off, working
+
+
+def report(path: Path, output: Path | None) -> None:
+    try:
+        from plotly.offline import get_plotlyjs
+    except ImportError:
+        refuse('the report needs plotly: pip install "dlpool[report]"')
+    output = output or Path(path.name.removesuffix(".gz").removesuffix(".csv") + ".html")
+    if output.exists() and path.exists() and output.samefile(path):
+        refuse(f"{output} is the trace itself: name another file with -o")
+    trace = read(path)
+    with working("Summing up", path) as progress:
+        summary = trace.summary(progress)
+    warn_if_cut_off(path, json.loads(summary)["trace"])
+    page = Template(_part("page.html")).substitute(
+        name=html.escape(printable(path.name)),
+        style=_part("page.css"),
+        summary=summary,
+        plotly=get_plotlyjs(),
+        script="\n".join(map(_part, ["pool.js", "text.js", "chart.js", "tables.js", "page.js"])),
+    )
+    with working("Writing", output):
+        output.write_text(page, encoding="utf-8")
+    print(printable(f"Wrote {output}"))
+
+
+def _part(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")

@@ -1,0 +1,43 @@
+// Figures and names as the page shows them. A trace's text only ever becomes a text node.
+
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
+const KEYS = { site: "Call site", tag: "Tag", library: "Library", size: "Block size" };
+const LONGEST = 160;
+
+const summary = JSON.parse(document.getElementById("summary").textContent);
+const timed = summary.trace.seconds !== null;
+
+const find = (selector) => document.querySelector(selector);
+const count = (number) => number.toLocaleString("en-US");
+const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+const powerOf = (bytes) => Math.floor(Math.log2(Math.max(bytes, 1)) / 10);
+
+function sizeText(bytes) {
+  const power = powerOf(bytes);
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${UNITS[power]}`;
+}
+
+function timeText(time) {
+  if (!timed) return `event ${count(time)}`;
+  return time ? `${time.toFixed(summary.trace.seconds < 0.5 ? 6 : 3)} s` : "the start";
+}
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+const dim = (text) => element("span", { className: "dim" }, text);
+const swatch = (colour) => element("span", { className: "swatch", style: `background: ${colour}` });
+
+/** A site, tag, library or size. The tooltip has all of it. */
+function nameOf(key, value, withFolder = false) {
+  if (value === null) return dim("All others");
+  if (value === "") return dim(key === "site" ? "No Python frame" : `No ${key}`);
+  const place = key === "site" && /^(.*\/)([^/]+:\d+(?: \(.*\))?)$/s.exec(value);
+  const [folder, name] = place ? place.slice(1) : ["", value];
+  const short = (text) => (text.length > LONGEST ? `${text.slice(0, LONGEST)}…` : text);
+  const where = withFolder && folder && element("span", { className: "folder" }, ` in ${short(folder)}`);
+  return element("span", { className: "text", title: value }, short(name), where);
+}

@@ -1,0 +1,78 @@
+//! The cells of one row, by the names of their columns.
+
+use std::io::{BufReader, Chain};
+
+use crate::header::{Column, Header};
+use crate::quote;
+use crate::rows::Rows;
+use crate::source::Source;
+
+/// The rest of the file's head, and then of the file.
+pub(crate) type Table<'a> = Rows<BufReader<Chain<&'a [u8], Source<'a>>>>;
+
+pub(crate) fn broke_off(rows: &Table) -> bool {
+    rows.input.get_ref().get_ref().1.broke_off
+}
+
+pub(crate) struct Row<'a> {
+    pub rows: &'a Table<'a>,
+    pub header: &'a Header,
+}
+
+impl Row<'_> {
+    /// For a last row with no line end, which editors and spreadsheets write too.
+    pub fn is_half(&self) -> bool {
+        broke_off(self.rows)
+            || self.rows.width() < self.header.width
+            || self.ends_in_size() && self.word(Column::Bytes).is_empty()
+            || self.header.is_recording() && !self.word(Column::Op).eq_ignore_ascii_case(b"end")
+    }
+
+    pub fn ends_in_size(&self) -> bool {
+        self.header.place(Column::Bytes) == Some(self.header.width - 1)
+    }
+
+    fn cell(&self, column: Column) -> &[u8] {
+        self.header.place(column).map_or(b"", |place| self.rows.cell(place))
+    }
+
+    pub fn word(&self, column: Column) -> &[u8] {
+        self.cell(column).trim_ascii()
+    }
+
+    /// A site or a tag, without the quote that keeps a spreadsheet from taking it for a formula.
+    pub fn text(&self, column: Column) -> &[u8] {
+        match self.cell(column) {
+            [b'\'', text @ ..] if text.first().is_some_and(|c| b"=+-@'\t\r".contains(c)) => text,
+            text => text,
+        }
+    }
+
+    pub fn bytes(&self) -> Result<usize, String> {
+        let cell = self.word(Column::Bytes);
+        let digits = utf8(cell.strip_suffix(b".0").unwrap_or(cell))?;
+        digits.parse().map_err(|_| {
+            let cause = match cell {
+                [] => "is missing",
+                [b'-', ..] => "is negative",
+                _ if cell.iter().all(u8::is_ascii_digit) => "is too large",
+                _ => "must be plain digits, with no separator, exponent or unit",
+            };
+            format!("the size {} {cause}", quote(cell))
+        })
+    }
+
+    pub fn seconds(&self) -> Result<Option<f64>, String> {
+        let cell = utf8(self.word(Column::Time))?;
+        match cell.parse::<f64>().or_else(|_| cell.replace(',', ".").parse()) {
+            _ if cell.is_empty() => Ok(None),
+            Ok(seconds) if seconds.abs() < 1e30 => Ok(Some(seconds)),
+            _ => Err(format!("the time {} is not a number of seconds", quote(cell.as_bytes()))),
+        }
+    }
+}
+
+pub(crate) fn utf8(cell: &[u8]) -> Result<&str, String> {
+    str::from_utf8(cell)
+        .map_err(|_| format!("{} is not UTF-8: save the file as CSV in UTF-8", quote(cell)))
+}
