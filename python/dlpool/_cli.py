@@ -65,6 +65,9 @@ def _parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="take pages, as on the host, or plain segments; by default, as each device does",
     )
+    replay.add_argument(
+        "--exact", action="store_true", help="find the smallest limit to the page, in any trace"
+    )
     replay.add_argument("--json", action="store_true", help="print exact figures as JSON")
     replay.set_defaults(command=_replay)
     return parser
@@ -79,7 +82,7 @@ def _report(args: argparse.Namespace) -> None:
 def _replay(args: argparse.Namespace) -> None:
     from dlpool._replay import replay
 
-    sys.exit(0 if replay(args.trace, args.limit, args.paging, args.json) else 1)
+    sys.exit(0 if replay(args.trace, args.limit, args.paging, args.exact, args.json) else 1)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -108,6 +111,6 @@ def _run(args: argparse.Namespace) -> None:
     os.execve(sys.executable, command, environment)
 
 
-def main() -> None:
-    args = _parser().parse_args()
+def main(argv: list[str] | None = None) -> None:
+    args = _parser().parse_args(argv)
     args.command(args)

@@ -9,11 +9,11 @@ from dlpool._core import size_text
 from dlpool._traces import printable, read, warn_if_cut_off, working
 
 
-def replay(path: Path, limit: int | None, paging: bool | None, as_json: bool) -> bool:
+def replay(path: Path, limit: int | None, paging: bool | None, exact: bool, as_json: bool) -> bool:
     """Prints the outcome, and returns whether each pool fits in `limit`."""
     trace = read(path)
     with working("Replaying", path) as progress:
-        outcome = json.loads(trace.replay(limit, paging, progress))
+        outcome = json.loads(trace.replay(limit, paging, exact, progress))
     about, pools = outcome["trace"], outcome["pools"]
     warn_if_cut_off(path, about)
     if as_json:
@@ -23,6 +23,8 @@ def replay(path: Path, limit: int | None, paging: bool | None, as_json: bool) ->
         lines = [f"{path}: {about['events']:,} events{duration}"]
         for pool in pools:
             lines += ["", _title(pool), *(f"  {name:<18}{text}" for name, text in _rows(pool))]
+        if not outcome["exact"]:
+            lines += ["", "The trace is long, so the search stopped within 1%. --exact goes on."]
         print(*map(printable, lines), sep="\n")
     return not any(pool["limited"] and pool["limited"]["failure"] for pool in pools)
 

@@ -26,7 +26,9 @@ def working(title: str, path: Path) -> Iterator[Callable[[float], object]]:
     """Gives the function that moves a progress bar. A fault of the file ends the command."""
     shape = "{l_bar}{bar}| {elapsed}<{remaining}"
     try:
-        with tqdm(desc=title, total=1, bar_format=shape, delay=0.3, disable=None, leave=False) as bar:
+        with tqdm(
+            desc=title, total=1, bar_format=shape, delay=0.3, disable=None, leave=False
+        ) as bar:
             yield lambda done: bar.update(min(done, 1) - bar.n)
     except (OSError, ValueError) as error:
         refuse(f"{path}: {getattr(error, 'strerror', None) or error}")

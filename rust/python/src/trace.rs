@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use dlpool_trace::{Error, Watch};
+use dlpool_trace::{Error, Question, Watch};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -28,9 +28,10 @@ impl Trace {
         py: Python<'_>,
         limit: Option<usize>,
         paging: Option<bool>,
+        exact: bool,
         progress: Py<PyAny>,
     ) -> PyResult<String> {
-        watched(py, progress, |watch| self.0.replay(limit, paging, watch))
+        watched(py, progress, |watch| self.0.replay(Question { limit, paging, exact }, watch))
     }
 
     /// The data of the report's page, as JSON with no "<".

@@ -16,6 +16,7 @@ mod void;
 
 use std::io;
 
+pub use replay::Question;
 pub use trace::Trace;
 
 /// Hears often what share of some long work is done. Its error stops the work.

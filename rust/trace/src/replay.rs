@@ -5,16 +5,27 @@ use std::sync::Arc;
 use dlpool_core::{self as core, Backend, Hold, Options, PAGE, Pool, Stats};
 use serde_json::{Value, json};
 
-use crate::trace::{History, Op, Trace};
+use crate::trace::{History, Op, Trace, each_pool};
 use crate::void::Void;
 use crate::{Error, Watch};
 
 const EVENTS_PER_WATCH: usize = 1024;
 
-/// A limit can work where a larger one fails. So a search goes on for this many pages below its
-/// answer, or for as many as take this many events.
-const MOST_PAGES_BELOW: usize = 32;
-const MOST_EVENTS_BELOW: usize = 2 << 20;
+/// The search in a longer trace stops within a hundredth, unless it is told to be exact.
+const SHORT_TRACE: u32 = 250_000;
+/// A limit can work where a larger one fails, so an exact search goes on this far below its answer.
+const PAGES_BELOW: usize = 8;
+
+/// What to find out in a replay.
+#[derive(Clone, Copy)]
+pub struct Question {
+    /// A limit to try for each pool.
+    pub limit: Option<usize>,
+    /// Whether to commit pages or take segments. By default, each pool does as its device does.
+    pub paging: Option<bool>,
+    /// Whether to find the smallest limit to the page, however long the trace.
+    pub exact: bool,
+}
 
 /// Replays one pool's history, as often as needed.
 pub(crate) struct Player<'a> {
@@ -70,24 +81,30 @@ impl<'a> Player<'a> {
         Ok(Run { stats: pool.stats(), failed: None })
     }
 
-    /// A limit under which a run succeeded, while one under a page less failed or has to.
-    fn smallest_limit(&mut self, free: &Stats, below: usize, watch: Watch) -> Result<usize, Error> {
+    /// A limit under which a run succeeded, while one under a little less failed or has to.
+    fn smallest_limit(&mut self, free: &Stats, exact: bool, watch: Watch) -> Result<usize, Error> {
         let floor = free.peak_lock_bytes.div_ceil(PAGE);
         let (mut low, mut high) = (floor, free.peak_reserved_bytes / PAGE);
-        let (mut runs, expected) = (0.0, f64::from((high - low + 1).ilog2() + 2) + below as f64);
+        let (slack, below) = if exact { (0, PAGES_BELOW) } else { (floor / 100, 0) };
+        let expected = ((high - low) / (slack + 1) + 1).ilog2() as usize + 2 + below;
+        let mut runs = 0.0;
         let mut fits = |pages: usize| {
-            let watch = |done: f64| watch(((runs + done) / expected).min(1.0));
+            let watch = |done: f64| watch(((runs + done) / expected as f64).min(1.0));
             let run = self.run(Some(pages * PAGE), &watch, |_| {});
             runs += 1.0;
             run.map(|run| run.failed.is_none())
         };
-        // A limit changes where blocks go, so even the peak of the free run may be too little.
-        while !fits(high)? {
-            (low, high) = (high + 1, 2 * high + 1);
-        }
-        while low < high {
-            let middle = low.midpoint(high);
-            if fits(middle)? { high = middle } else { low = middle + 1 }
+        let mut proven = false;
+        while !proven || high - low > slack {
+            let pages = if high - low > slack { low.midpoint(high) } else { high };
+            if fits(pages)? {
+                (high, proven) = (pages, true);
+            } else if pages < high {
+                low = pages + 1;
+            } else {
+                // A limit changes where blocks go, so even the free run's peak may be too little.
+                (low, high) = (high + 1, 2 * high + 1);
+            }
         }
         while low > floor && high - low < below {
             low -= 1;
@@ -100,36 +117,27 @@ impl<'a> Player<'a> {
 }
 
 impl Trace {
-    /// Replays each pool with no limit, with `limit`, and with those that lead to its smallest.
-    /// Without `paging`, a pool pages if its device does. The answer is JSON.
-    pub fn replay(
-        &self,
-        limit: Option<usize>,
-        paging: Option<bool>,
-        watch: Watch,
-    ) -> Result<String, Error> {
-        let total: usize = self.pools.iter().map(|pool| pool.events.len()).sum();
-        let (mut before, mut pools) = (0.0, vec![]);
-        for history in &self.pools {
-            let share = history.events.len() as f64 / total as f64;
-            let player = Player::new(history, paging.unwrap_or(history.can_page()));
-            pools.push(self.replay_pool(player, limit, &|done| watch(before + share * done))?);
-            before += share;
-        }
-        Ok(json!({"trace": self.about, "pools": pools}).to_string())
+    /// Replays each pool with no limit, with those that lead to its smallest, and with that of the
+    /// question. The answer is JSON.
+    pub fn replay(&self, mut question: Question, watch: Watch) -> Result<String, Error> {
+        question.exact |= self.about.events <= SHORT_TRACE;
+        let pools =
+            each_pool(&self.pools.iter().collect::<Vec<_>>(), watch, |history, _, watch| {
+                self.replay_pool(history, question, watch)
+            })?;
+        Ok(json!({"trace": self.about, "exact": question.exact, "pools": pools}).to_string())
     }
 
     fn replay_pool(
         &self,
-        mut player: Player,
-        limit: Option<usize>,
+        history: &History,
+        question: Question,
         watch: Watch,
     ) -> Result<Value, Error> {
-        let history = player.history;
-        let free = player.run(None, &|done| watch(0.05 * done), |_| {})?.stats;
-        let below = MOST_PAGES_BELOW.min(MOST_EVENTS_BELOW / self.about.events as usize);
-        let mut smallest =
-            player.smallest_limit(&free, below, &|done| watch(0.05 + 0.85 * done))?;
+        let Question { limit, paging, exact } = question;
+        let mut player = Player::new(history, paging.unwrap_or(history.can_page()));
+        let free = player.run(None, &|done| watch(0.1 * done), |_| {})?.stats;
+        let mut smallest = player.smallest_limit(&free, exact, &|done| watch(0.1 + 0.8 * done))?;
         let mut limited = Value::Null;
         if let Some(limit) = limit {
             let Run { stats, failed } =

@@ -6,6 +6,8 @@ use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 use serde::Serialize;
 
+use crate::{Error, Watch};
+
 pub(crate) type Set<T> = IndexSet<T, FxBuildHasher>;
 
 /// An index into [`Trace::texts`].
@@ -100,4 +102,20 @@ impl History {
     pub fn can_page(&self) -> bool {
         self.device != "pinned" && !self.device.starts_with("opencl")
     }
+}
+
+/// Does `work` for each pool. It gets the pool's share of the events, and a watch for that share.
+pub(crate) fn each_pool<'a, T>(
+    pools: &[&'a History],
+    watch: Watch,
+    work: impl Fn(&'a History, f64, Watch) -> Result<T, Error>,
+) -> Result<Vec<T>, Error> {
+    let total: usize = pools.iter().map(|pool| pool.events.len()).sum();
+    let mut end = 0.0;
+    let outcomes = pools.iter().map(|history| {
+        let share = history.events.len() as f64 / total as f64;
+        end += share;
+        work(history, share, &|done| watch(end - share * (1.0 - done)))
+    });
+    outcomes.collect()
 }

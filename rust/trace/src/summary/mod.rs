@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
-use crate::trace::{About, Block, History, Trace};
+use crate::trace::{About, Block, History, Trace, each_pool};
 use crate::{Error, Watch};
 use moments::Curves;
 use owners::Owners;
@@ -53,16 +53,11 @@ impl Trace {
         let mut shown: Vec<_> = self.pools.iter().collect();
         shown.sort_by_key(|pool| Reverse(pool.peak.0));
         shown.truncate(MOST_POOLS);
-        let total: usize = shown.iter().map(|pool| pool.events.len()).sum();
-        let (mut before, mut pools) = (0.0, vec![]);
-        for history in &shown {
-            let share = history.events.len() as f64 / total as f64;
+        let pools = each_pool(&shown, watch, |history, share, watch| {
             // Half of the bytes are split evenly, and half by the number of events.
             let budget = BUDGET as f64 * share.midpoint(1.0 / shown.len() as f64);
-            let watch = |done| watch(before + share * done);
-            pools.push(self.sum_up(history, budget as usize, &watch)?);
-            before += share;
-        }
+            self.sum_up(history, budget as usize, watch)
+        })?;
         let pools_left_out = self.pools.len() - pools.len();
         let json = json(&Summary { trace: &self.about, pools_left_out, pools });
         // In a script element, "<" could end it. In JSON it occurs only in strings.
