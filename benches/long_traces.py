@@ -1,7 +1,7 @@
 """Times `dlpool replay` and `dlpool report` on traces of one and ten million events.
 
 The trace has the recorder's columns. It is made up: training steps of ragged length, whose layers
-keep their activations until the backward pass. The peer is Python's `csv`, which only reads the rows.
+keep their activations until the backward pass. The peer, `csv.reader`, only reads the rows.
 """
 
 import argparse
