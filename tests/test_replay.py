@@ -325,3 +325,22 @@ def test_the_shared_traces_need_little_more_than_what_is_live(data_folder, figur
         (pool,) = figures((data_folder / "traces" / f"{name}.csv.gz").read_bytes())["pools"]
         assert round(pool["peak_in_use"] / MIB) == mebibytes
         assert pool["peak_in_use"] < pool["smallest_limit"] < 1.02 * pool["peak_in_use"]
+
+
+@pytest.mark.parametrize("name", ["run.csv", "run.csv.gz"])
+def test_a_recording_replays_to_the_counters_of_its_pool(host, tmp_path, figures, name):
+    tag, buffers = '\'="a",\n' + "é" * 3000, {}
+    with dlpool.record(tmp_path / name):
+        for op, id, nbytes in churn(500):
+            if op == "alloc":
+                buffers[id] = host.alloc(nbytes + 1, tag=tag)
+            else:
+                with buffers.pop(id).locked():
+                    pass
+    outcome = figures((tmp_path / name).read_bytes(), "--limit", 0)
+    assert outcome["trace"]["cut_off"] is None
+    # The pools of other tests may be in the recording too.
+    pool = max(outcome["pools"], key=lambda pool: int(pool["pool"]))
+    assert pool["counters"].items() <= host.stats()._asdict().items()
+    assert pool["limited"]["failure"]["site"].startswith(__file__)
+    assert pool["limited"]["failure"]["tag"] == tag[: 7 + (4096 - 7) // 2]

@@ -21,13 +21,14 @@ PROGRAM = [
     ("native_alloc", 0, 64 * MIB),
     ("alloc", 1, 8 * MIB, WEIGHTS),
     ("alloc", 2, 32 * MIB, BATCH),
-    ("alloc", 3, 2 * MIB, HISTORY),
-    ("lock", 3, 2 * MIB, {"site": "/app/old.py:1 (balanced)"}),
-    ("unlock", 3, 2 * MIB),
+    ("alloc", 3, 2 * MIB, HISTORY | {"site": ""}),
+    ("site", 3, 2 * MIB, {"site": HISTORY["site"]}),
+    ("lock", 1, 8 * MIB, {"site": "/app/old.py:1 (balanced)"}),
     ("free", 2, 32 * MIB),
     ("native_free", 0, 40 * MIB),
     ("alloc", 4, 2 * MIB, HISTORY),
     ("lock", 4, 2 * MIB, {"site": "/app/native.py:5 (pin)"}),
+    ("unlock", 1, 8 * MIB),
 ]
 
 
@@ -134,9 +135,9 @@ def test_the_page_shows_who_held_the_peak_and_what_was_never_released(show):
         "train.py:12 (step) in /app/ history jax 2.0 MiB 4.8% 1 0.750 s",
     ]
     assert page.rows("#left") == [
-        "model.py:3 (init) in /app/ weights jax 8.0 MiB 66.7% 1 of 1 made 0.250 s",
-        "train.py:12 (step) in /app/ 1 block never unlocked, locked at native.py:5 (pin) "
-        "history jax 4.0 MiB 33.3% 2 of 2 made 0.750 s to 2.000 s",
+        "model.py:3 (init) in /app/ weights jax 8.0 MiB 66.7% 1 0.250 s",
+        "train.py:12 (step) in /app/ 1 still locked by native.py:5 (pin) "
+        "history jax 4.0 MiB 33.3% 2 0.750 s to 2.000 s",
     ]
     page.find("#live summary").click()
     largest = page.texts("#live details tbody tr")[0]
@@ -144,6 +145,8 @@ def test_the_page_shows_who_held_the_peak_and_what_was_never_released(show):
 
     page.press("Library")
     assert [row.split()[0] for row in page.rows("#live")] == ["numpy", "jax"]
+    page.press("Block size")
+    assert page.rows("#live")[0].startswith("16 MiB to 256 MiB")
     page.press("Tag")
     page.find("#filter").send_keys("TRAIN.py")
     assert [row.split()[0] for row in page.rows("#live")] == ["batch", "history"]
@@ -151,7 +154,7 @@ def test_the_page_shows_who_held_the_peak_and_what_was_never_released(show):
 
 def test_a_drag_zooms_and_a_click_lists_that_moment(show):
     page = show(recording(*PROGRAM))
-    assert page.axis() == [0, 2.5]
+    assert page.axis() == [0, 2.75]
     page.point_at(2.2, page.point_at(1.6).click_and_hold()).release().perform()
     page.until(page.find("#unzoom").is_displayed)
     assert page.axis() == pytest.approx([1.6, 2.2], abs=0.02)
@@ -165,7 +168,7 @@ def test_a_drag_zooms_and_a_click_lists_that_moment(show):
 
     page.press("Back to the peak")
     page.press("Zoom out")
-    assert (page.axis(), len(page.rows("#live"))) == ([0, 2.5], 3)
+    assert (page.axis(), len(page.rows("#live"))) == ([0, 2.75], 3)
 
 
 def test_names_from_a_trace_stay_text(show):
@@ -219,7 +222,9 @@ def test_a_crowded_trace_keeps_its_peak_its_leak_and_a_small_page(show, tmp_path
     assert max(page.curves()[-3]) == peak / MIB
     (leak,) = [row for row in page.rows("#left") if row.startswith("train.py:12")]
     assert "4.0 MiB" in leak
-    assert "4,096 of 4,096 made" in leak
+    assert " 4,096 " in leak
+    assert "and others" in leak
+    assert any(" made " in row for row in page.rows("#left"))
     page.press("host, pool 20")
     page.until(lambda: page.texts(".figure b")[0] == "20 B")
 

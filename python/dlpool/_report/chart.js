@@ -51,7 +51,7 @@ function drawChart(view) {
   const marker = { x, y: 1, yref: "paper", yanchor: "bottom", showarrow: false, font: { color: colourOf("accent") } };
   const axis = { gridcolor: colourOf("rule"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
   const layout = {
-    margin: { t: 22, r: 8, b: 40, l: 60 },
+    margin: { t: 22, r: 18, b: 40, l: 60 },
     font: { family: getComputedStyle(document.body).fontFamily, color: colourOf("dim") },
     paper_bgcolor: colourOf("card"),
     plot_bgcolor: colourOf("card"),
@@ -66,7 +66,7 @@ function drawChart(view) {
     },
     yaxis: { ...axis, rangemode: "tozero", fixedrange: true, ticksuffix: ` ${UNITS[power]}` },
     shapes: [{ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line: { color: colourOf("accent"), width: 1.5, dash: "dot" } }],
-    annotations: [{ ...marker, text: moment === pool.peak ? "Peak" : "Listed below" }],
+    annotations: [{ ...marker, text: moment === pool.peak ? "Peak" : "Listed" }],
   };
   Object.assign(view, { points, held });
   find("#unzoom").hidden = !zoom;

@@ -1,6 +1,7 @@
 // What is on show, and the controls that change it.
 
 const view = {};
+const NO_SITE = "A block has no call site if it is older than the recording, or if a thread without Python made it.";
 const leftTitle = summary.trace.cut_off ? "Live at the cut" : "Never released";
 
 function choices(selector, entries, chosen, choose) {
@@ -11,7 +12,7 @@ function choices(selector, entries, chosen, choose) {
   find(selector).replaceChildren(...(entries.length > 1 ? [title, ...buttons] : []));
 }
 
-function drawFigures({ pool }) {
+function drawFigures({ pool, keys }) {
   const figure = (title, value, remark) =>
     element("div", { className: "figure" }, dim(title), element("b", {}, value), dim(remark));
   const [peak, reserved] = [pool.inUse[pool.peak], pool.reserved.reduce((a, b) => Math.max(a, b))];
@@ -28,6 +29,7 @@ function drawFigures({ pool }) {
   find("#detail").textContent = [
     "Cached is all that is reserved and not in use. Where events crowd, the chart shows the highest.",
     pool.moments.complete ? "" : `This trace is long: the page keeps ${plural(pool.last + 1, "moment")} of it, with the highs and lows.`,
+    keys.includes("site") && pool.owners.some((owner) => owner.site === "") ? NO_SITE : "",
     pool.replayed ? "The trace has no native calls, so a replay through dlpool gives the reserved bytes." : "",
   ].join(" ");
 }

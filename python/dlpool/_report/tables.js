@@ -27,15 +27,17 @@ function table(columns, rows) {
 function namesCell(owners, key) {
   const groups = groupBy(owners, key);
   if (groups.length === 1) return groups[0].value === "" ? "" : nameOf(key, groups[0].value);
-  const names = groups.slice(0, NAMES_IN_A_CELL).map((group) => [nameOf(key, group.value), dim(` (${sizeText(group.bytes)})`.replaceAll(" ", "\u00a0"))]);
-  const more = groups.length - names.length;
-  return [...names.flatMap((name) => [", ", ...name]).slice(1), more && dim(` and\u00a0${count(more)}\u00a0more`)];
+  const named = groups.filter((group) => group.value !== null);
+  const names = named.slice(0, NAMES_IN_A_CELL).map((group) => [nameOf(key, group.value), dim(` (${sizeText(group.bytes)})`.replaceAll(" ", "\u00a0"))]);
+  const rest = groups.length - names.length;
+  const more = named.length < groups.length ? "others" : `${count(rest)}\u00a0more`;
+  return [...names.flatMap((name) => [", ", ...name]).slice(1), rest && dim(` and\u00a0${more}`)];
 }
 
 function lockBadges(owners) {
   return groupBy(owners.filter((owner) => owner.locked), "lock_site").map((group) =>
-    element("span", { className: "lock" }, `${plural(group.blocks, "block")} never unlocked`,
-      ...(group.value ? [", locked at ", nameOf("site", group.value)] : [])),
+    element("span", { className: "lock" }, `${count(group.blocks)} still locked`,
+      ...(group.value ? [" by ", nameOf("site", group.value)] : [])),
   );
 }
 
@@ -71,13 +73,15 @@ function drawTable(view, section, moment, when) {
   const made = new Map();
   pool.owners.forEach((owner) => made.set(owner[key], (made.get(owner[key]) ?? 0) + owner.allocations));
   const atEnd = when === "at_end";
+  // "30 of 30" would mislead: JAX's blocks get their sites only by lasting to the end.
+  const outOf = (group) => atEnd && made.get(group.value) > group.blocks && dim(` of ${count(made.get(group.value))} made`);
   const columns = [
     [KEYS[key], (group) => [swatch(colour(group)), nameOf(key, group.value, true), ...(atEnd ? lockBadges(group.owners) : [])]],
     ...keys.filter((other) => ![key, "size"].includes(other)).map((other) => [KEYS[other], (group) => namesCell(group.owners, other)]),
     ["Size", (group) => element("b", { title: plural(group.bytes, "byte") }, sizeText(group.bytes)), "number"],
     ["Share", (group) => `${(100 * share(group)).toFixed(1)}%`, "number"],
     ["", (group) => element("div", { className: "share" }, bar(group))],
-    ["Blocks", (group) => [count(group.blocks), atEnd && dim(` of ${count(made.get(group.value))} made`)], "number"],
+    ["Blocks", (group) => [count(group.blocks), outOf(group)], "number"],
     ...(when ? [["Allocated", (group) => spanText(group.owners.map((owner) => owner[when])), "number"]] : []),
   ];
   // A forgotten lock is shown however small it is.

@@ -34,7 +34,7 @@ const swatch = (colour) => element("span", { className: "swatch", style: `backgr
 /** A site, tag, library or size. The tooltip has all of it. */
 function nameOf(key, value, withFolder = false) {
   if (value === null) return dim("All others");
-  if (value === "") return dim(key === "site" ? "No Python frame" : `No ${key}`);
+  if (value === "") return dim(`No ${KEYS[key].toLowerCase()}`);
   const place = key === "site" && /^(.*\/)([^/]+:\d+(?: \(.*\))?)$/s.exec(value);
   const [folder, name] = place ? place.slice(1) : ["", value];
   const short = (text) => (text.length > LONGEST ? `${text.slice(0, LONGEST)}…` : text);

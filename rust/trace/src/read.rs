@@ -127,6 +127,7 @@ impl Reader {
         match &*lowercase(row.word(Column::Op)) {
             b"alloc" => self.alloc(row)?,
             b"free" => self.free(row)?,
+            b"site" => self.block(row)?.site = self.texts.intern(row.text(Column::Site))?,
             b"lock" => {
                 let site = self.texts.intern(row.text(Column::Site))?;
                 let block = self.block(row)?;
@@ -141,7 +142,7 @@ impl Reader {
             b"native_free" => self.native(row, Op::NativeFree)?,
             b"end" => self.ended = true,
             _ => {
-                let known = "alloc, free, lock, unlock, native_alloc, native_free or end";
+                let known = "alloc, free, site, lock, unlock, native_alloc, native_free or end";
                 return Err(format!("the op {} is not {known}", quote(row.word(Column::Op))));
             }
         }
