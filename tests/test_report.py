@@ -169,6 +169,10 @@ def test_a_drag_zooms_and_a_click_lists_that_moment(show):
     page.press("Back to the peak")
     page.press("Zoom out")
     assert (page.axis(), len(page.rows("#live"))) == ([0, 2.75], 3)
+    page.point_at(1, page.point_at(0.5).click_and_hold()).release().perform()
+    page.until(page.find("#unzoom").is_displayed)
+    page.point_at(0.8).pause(0.4).double_click().perform()
+    page.until(lambda: page.axis() == [0, 2.75])
 
 
 def test_names_from_a_trace_stay_text(show):

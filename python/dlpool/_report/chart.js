@@ -29,7 +29,11 @@ function drawChart(view) {
   const whole = [0, summary.trace.seconds ?? summary.trace.events + 1];
   const points = pointsOf(pool, zoom ?? whole);
   points.push({ ...points.at(-1), x: Math.max(points.at(-1).x, whole[1]) });
-  const held = pool.bytesAt(points.map((point) => point.moment), bandOf, bands.length);
+  const held = pool.bytesAt(
+    points.map((point) => point.moment),
+    bandOf,
+    bands.length,
+  );
   const tops = points.map((point) => Math.max(point.reserved, pool.inUse[point.moment]));
   const power = powerOf(Math.max(...tops) / 2);
   const curve = (values, line, fillcolor) => ({
@@ -42,14 +46,33 @@ function drawChart(view) {
   });
   const curves = [
     ...bands.map((band, index) =>
-      curve(held.map((bytes) => sum(bytes.subarray(0, index + 1))), { width: 0 }, band.colour),
+      curve(
+        held.map((bytes) => sum(bytes.subarray(0, index + 1))),
+        { width: 0 },
+        band.colour,
+      ),
     ),
     curve(tops, { width: 0 }, colourOf("cached")),
-    curve(points.map((point) => point.reserved), { width: 1.5, color: colourOf("ink") }),
+    curve(
+      points.map((point) => point.reserved),
+      { width: 1.5, color: colourOf("ink") },
+    ),
   ];
   const x = pool.time[moment];
-  const marker = { x, y: 1, yref: "paper", yanchor: "bottom", showarrow: false, font: { color: colourOf("accent") } };
-  const axis = { gridcolor: colourOf("rule"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
+  const marker = {
+    x,
+    y: 1,
+    yref: "paper",
+    yanchor: "bottom",
+    showarrow: false,
+    font: { color: colourOf("accent") },
+  };
+  const axis = {
+    gridcolor: colourOf("rule"),
+    zeroline: false,
+    automargin: true,
+    ticklabelstandoff: 4,
+  };
   const layout = {
     margin: { t: 22, r: 18, b: 40, l: 60 },
     font: { family: getComputedStyle(document.body).fontFamily, color: colourOf("dim") },
@@ -61,11 +84,29 @@ function drawChart(view) {
     xaxis: {
       ...axis,
       range: [...(zoom ?? whole)],
-      ...(timed ? { ticksuffix: " s" } : { title: { text: "Event number" }, exponentformat: "none" }),
-      ...{ showspikes: true, spikemode: "across", spikethickness: -1, spikedash: "solid", spikecolor: colourOf("dim") },
+      ...(timed
+        ? { ticksuffix: " s" }
+        : { title: { text: "Event number" }, exponentformat: "none" }),
+      ...{
+        showspikes: true,
+        spikemode: "across",
+        spikethickness: -1,
+        spikedash: "solid",
+        spikecolor: colourOf("dim"),
+      },
     },
     yaxis: { ...axis, rangemode: "tozero", fixedrange: true, ticksuffix: ` ${UNITS[power]}` },
-    shapes: [{ type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", line: { color: colourOf("accent"), width: 1.5, dash: "dot" } }],
+    shapes: [
+      {
+        type: "line",
+        x0: x,
+        x1: x,
+        y0: 0,
+        y1: 1,
+        yref: "paper",
+        line: { color: colourOf("accent"), width: 1.5, dash: "dot" },
+      },
+    ],
     annotations: [{ ...marker, text: moment === pool.peak ? "Peak" : "Listed" }],
   };
   Object.assign(view, { points, held });
@@ -78,14 +119,25 @@ function drawChart(view) {
 function drawLegend({ pool, bands, key }, moment, held) {
   const [inUse, reserved] = [pool.inUse[moment], pool.reserved[moment]];
   const row = (className, mark, name, bytes) =>
-    element("div", { className }, mark, element("span", { className: "name" }, name),
-      element("span", { className: "number" }, sizeText(bytes)));
+    element(
+      "div",
+      { className },
+      mark,
+      element("span", { className: "name" }, name),
+      element("span", { className: "number" }, sizeText(bytes)),
+    );
   const line = swatch("linear-gradient(transparent 40%, var(--ink) 40% 60%, transparent 60%)");
   find("#legend").replaceChildren(
-    element("div", { className: "dim" }, `At ${timeText(pool.time[moment])}${moment === pool.peak ? ", the peak" : ""}`),
+    element(
+      "div",
+      { className: "dim" },
+      `At ${timeText(pool.time[moment])}${moment === pool.peak ? ", the peak" : ""}`,
+    ),
     row("whole", line, pool.replayed ? "Reserved (from a replay)" : "Reserved", reserved),
     row("whole", swatch("var(--cached)"), "Cached", Math.max(reserved - inUse, 0)),
     row("whole", swatch("none"), "In use", inUse),
-    ...bands.map((band, index) => row("part", swatch(band.colour), nameOf(key, band.value), held[index])).reverse(),
+    ...bands
+      .map((band, index) => row("part", swatch(band.colour), nameOf(key, band.value), held[index]))
+      .reverse(),
   );
 }

@@ -1,12 +1,17 @@
 // What is on show, and the controls that change it.
 
 const view = {};
-const NO_SITE = "A block has no call site if it is older than the recording, or if a thread without Python made it.";
+const NO_SITE =
+  "A block has no call site if it is older than the recording, or if a thread without Python made it.";
 const leftTitle = summary.trace.cut_off ? "Live at the cut" : "Never released";
 
 function choices(selector, entries, chosen, choose) {
   const buttons = entries.map(([value, label]) =>
-    element("button", { ariaPressed: String(value === chosen), onclick: () => choose(value) }, label),
+    element(
+      "button",
+      { ariaPressed: String(value === chosen), onclick: () => choose(value) },
+      label,
+    ),
   );
   const title = dim(`${find(selector).ariaLabel}\u00a0`);
   find(selector).replaceChildren(...(entries.length > 1 ? [title, ...buttons] : []));
@@ -22,15 +27,31 @@ function drawFigures({ pool, keys }) {
   const origin = pool.replayed ? " (from a replay)" : "";
   find("#figures").replaceChildren(
     figure("Peak in use", sizeText(peak), `at ${timeText(pool.time[pool.peak])}`),
-    figure(`Peak reserved${origin}`, sizeText(reserved), peak && `${(reserved / peak).toFixed(2)} times the peak in use`),
-    figure(leftTitle, sizeText(pool.inUse[pool.last]), plural(blocks(left), "block") + (locked ? `, ${count(locked)} with a user lock` : "")),
-    figure("Allocations", count(sum(pool.owners.map((owner) => owner.allocations))), plural(pool.native_allocs + pool.native_frees, "native call") + origin),
+    figure(
+      `Peak reserved${origin}`,
+      sizeText(reserved),
+      peak && `${(reserved / peak).toFixed(2)} times the peak in use`,
+    ),
+    figure(
+      leftTitle,
+      sizeText(pool.inUse[pool.last]),
+      plural(blocks(left), "block") + (locked ? `, ${count(locked)} with a user lock` : ""),
+    ),
+    figure(
+      "Allocations",
+      count(sum(pool.owners.map((owner) => owner.allocations))),
+      plural(pool.native_allocs + pool.native_frees, "native call") + origin,
+    ),
   );
   find("#detail").textContent = [
     "Cached is all that is reserved and not in use. Where events crowd, the chart shows the highest.",
-    pool.moments.complete ? "" : `This trace is long: the page keeps ${plural(pool.last + 1, "moment")} of it, with the highs and lows.`,
+    pool.moments.complete
+      ? ""
+      : `This trace is long: the page keeps ${plural(pool.last + 1, "moment")} of it, with the highs and lows.`,
     keys.includes("site") && pool.owners.some((owner) => owner.site === "") ? NO_SITE : "",
-    pool.replayed ? "The trace has no native calls, so a replay through dlpool gives the reserved bytes." : "",
+    pool.replayed
+      ? "The trace has no native calls, so a replay through dlpool gives the reserved bytes."
+      : "",
   ].join(" ");
 }
 
@@ -58,7 +79,12 @@ function showMoment(moment) {
 
 function showGrouping(key) {
   Object.assign(view, { key }, view.pool.bands(key));
-  choices("#groupings", view.keys.map((key) => [key, KEYS[key]]), key, showGrouping);
+  choices(
+    "#groupings",
+    view.keys.map((key) => [key, KEYS[key]]),
+    key,
+    showGrouping,
+  );
   return showMoment(view.moment);
 }
 
@@ -66,7 +92,12 @@ async function showPool(chosen) {
   const pool = await Pool.unpack(chosen);
   const keys = Object.keys(KEYS).filter((key) => pool.owners.some((owner) => owner[key] !== ""));
   Object.assign(view, { pool, keys, moment: pool.peak });
-  choices("#pools", summary.pools.map((pool) => [pool, poolName(pool)]), chosen, showPool);
+  choices(
+    "#pools",
+    summary.pools.map((pool) => [pool, poolName(pool)]),
+    chosen,
+    showPool,
+  );
   drawFigures(view);
   await showGrouping(keys.includes(view.key) ? view.key : (keys[0] ?? "size"));
 }
@@ -84,7 +115,11 @@ function zoomTo(zoom) {
 function listen() {
   const chart = find("#chart");
   // A point's level holds until the next one, so the pointer is over the last that is left of it.
-  const pointAt = ({ xvals: [x] }) => Math.max(view.points.findLastIndex((point) => point.x <= x), 0);
+  const pointAt = ({ xvals: [x] }) =>
+    Math.max(
+      view.points.findLastIndex((point) => point.x <= x),
+      0,
+    );
   let hovered = 0;
   chart.on("plotly_hover", (event) => {
     hovered = pointAt(event);
@@ -92,7 +127,10 @@ function listen() {
   });
   chart.on("plotly_unhover", restLegend);
   chart.on("plotly_click", () => showMoment(view.points[hovered].moment));
-  chart.on("plotly_relayout", (change) => "xaxis.range[0]" in change && zoomTo([...chart.layout.xaxis.range]));
+  chart.on(
+    "plotly_relayout",
+    (change) => "xaxis.range[0]" in change && zoomTo([...chart.layout.xaxis.range]),
+  );
   chart.on("plotly_doubleclick", () => zoomTo(null));
   find("#unzoom").onclick = () => zoomTo(null);
   find("#to-peak").onclick = () => showMoment(view.pool.peak);
@@ -103,14 +141,19 @@ function listen() {
 const { trace, pools, pools_left_out: leftOut } = summary;
 const notes = [
   trace.cut_off && `This trace is cut off: ${trace.cut_off}. The page shows what is there.`,
-  leftOut && `The page has the ${pools.length} pools with the highest peaks, and leaves out ${count(leftOut)}.`,
+  leftOut &&
+    `The page has the ${pools.length} pools with the highest peaks, and leaves out ${count(leftOut)}.`,
   !pools.length && "This trace has no allocations.",
 ];
-find("#notes").append(...notes.filter(Boolean).map((note) => element("p", { className: "note" }, note)));
+find("#notes").append(
+  ...notes.filter(Boolean).map((note) => element("p", { className: "note" }, note)),
+);
 find("#about").textContent = [
   plural(trace.events, "event") + (timed ? ` in ${timeText(trace.seconds)}` : ""),
   pools.length === 1 && pools[0].device && `on ${pools[0].device}`,
-].filter(Boolean).join(" ");
+]
+  .filter(Boolean)
+  .join(" ");
 if (pools.length) {
   find("main").hidden = false;
   await showPool(pools[0]);

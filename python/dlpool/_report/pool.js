@@ -1,6 +1,15 @@
 // One pool's data, as rust/trace/src/summary writes it. A moment is an index into `time`.
 
-const COLOURS = ["#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#76b7b2", "#b07aa1", "#edc948", "#9c755f"];
+const COLOURS = [
+  "#4e79a7",
+  "#f28e2b",
+  "#59a14f",
+  "#e15759",
+  "#76b7b2",
+  "#b07aa1",
+  "#edc948",
+  "#9c755f",
+];
 const GREY = "#a9afb9";
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);

@@ -17,10 +17,23 @@ function groupBy(owners, key) {
 /** Each column is a title, a function that makes a row's cell, and maybe a class. */
 function table(columns, rows) {
   const line = (tag, content) =>
-    element("tr", {}, ...columns.map((column) => element(tag, { className: column[2] ?? "" }, ...content(column))));
+    element(
+      "tr",
+      {},
+      ...columns.map((column) => element(tag, { className: column[2] ?? "" }, ...content(column))),
+    );
   const body = element("tbody");
   rows.forEach((row) => body.append(line("td", ([, cell]) => [cell(row)].flat())));
-  return element("table", {}, element("thead", {}, line("th", ([title]) => [title])), body);
+  return element(
+    "table",
+    {},
+    element(
+      "thead",
+      {},
+      line("th", ([title]) => [title]),
+    ),
+    body,
+  );
 }
 
 /** The values of `key` that hold most of a row's bytes. */
@@ -28,21 +41,36 @@ function namesCell(owners, key) {
   const groups = groupBy(owners, key);
   if (groups.length === 1) return groups[0].value === "" ? "" : nameOf(key, groups[0].value);
   const named = groups.filter((group) => group.value !== null);
-  const names = named.slice(0, NAMES_IN_A_CELL).map((group) => [nameOf(key, group.value), dim(` (${sizeText(group.bytes)})`.replaceAll(" ", "\u00a0"))]);
+  const names = named
+    .slice(0, NAMES_IN_A_CELL)
+    .map((group) => [
+      nameOf(key, group.value),
+      dim(` (${sizeText(group.bytes)})`.replaceAll(" ", "\u00a0")),
+    ]);
   const rest = groups.length - names.length;
   const more = named.length < groups.length ? "others" : `${count(rest)}\u00a0more`;
   return [...names.flatMap((name) => [", ", ...name]).slice(1), rest && dim(` and\u00a0${more}`)];
 }
 
 function lockBadges(owners) {
-  return groupBy(owners.filter((owner) => owner.locked), "lock_site").map((group) =>
-    element("span", { className: "lock" }, `${count(group.blocks)} still locked`,
-      ...(group.value ? [" by ", nameOf("site", group.value)] : [])),
+  return groupBy(
+    owners.filter((owner) => owner.locked),
+    "lock_site",
+  ).map((group) =>
+    element(
+      "span",
+      { className: "lock" },
+      `${count(group.blocks)} still locked`,
+      ...(group.value ? [" by ", nameOf("site", group.value)] : []),
+    ),
   );
 }
 
 function spanText(spans) {
-  const [first, last] = [Math.min(...spans.map(([first]) => first)), Math.max(...spans.map(([, last]) => last))].map(timeText);
+  const [first, last] = [
+    Math.min(...spans.map(([first]) => first)),
+    Math.max(...spans.map(([, last]) => last)),
+  ].map(timeText);
   return first === last ? first : `${first} to ${last}`;
 }
 
@@ -55,7 +83,11 @@ function largestBlocks({ pool, keys }, blocks) {
     ["Released", (block) => (block.until === null ? "never" : timeText(block.until)), "number"],
     ["Line of the trace", (block) => String(block.line), "number"],
   ];
-  const title = element("summary", {}, blocks.length > 1 ? `The ${blocks.length} largest blocks` : "The block");
+  const title = element(
+    "summary",
+    {},
+    blocks.length > 1 ? `The ${blocks.length} largest blocks` : "The block",
+  );
   return element("details", {}, title, table(columns, blocks));
 }
 
@@ -63,41 +95,68 @@ function largestBlocks({ pool, keys }, blocks) {
 function drawTable(view, section, moment, when) {
   const { pool, key, keys, bands } = view;
   const words = find("#filter").value.toLowerCase();
-  const matches = (owner) => [...keys, "lock_site"].some((key) => owner[key]?.toLowerCase().includes(words));
+  const matches = (owner) =>
+    [...keys, "lock_site"].some((key) => owner[key]?.toLowerCase().includes(words));
   const held = pool.heldAt(moment);
   const groups = groupBy(held.filter(matches), key);
   const total = pool.inUse[moment];
   const colour = (group) => bands.find((band) => band.value === group.value)?.colour ?? GREY;
   const share = (group) => group.bytes / (total || 1);
-  const bar = (group) => element("div", { style: `width: ${100 * share(group)}%; background: ${colour(group)}` });
+  const bar = (group) =>
+    element("div", { style: `width: ${100 * share(group)}%; background: ${colour(group)}` });
   const made = new Map();
-  pool.owners.forEach((owner) => made.set(owner[key], (made.get(owner[key]) ?? 0) + owner.allocations));
+  pool.owners.forEach((owner) =>
+    made.set(owner[key], (made.get(owner[key]) ?? 0) + owner.allocations),
+  );
   const atEnd = when === "at_end";
   // "30 of 30" would mislead: JAX's blocks get their sites only by lasting to the end.
-  const outOf = (group) => atEnd && made.get(group.value) > group.blocks && dim(` of ${count(made.get(group.value))} made`);
+  const outOf = (group) =>
+    atEnd &&
+    made.get(group.value) > group.blocks &&
+    dim(` of ${count(made.get(group.value))} made`);
   const columns = [
-    [KEYS[key], (group) => [swatch(colour(group)), nameOf(key, group.value, true), ...(atEnd ? lockBadges(group.owners) : [])]],
-    ...keys.filter((other) => ![key, "size"].includes(other)).map((other) => [KEYS[other], (group) => namesCell(group.owners, other)]),
-    ["Size", (group) => element("b", { title: plural(group.bytes, "byte") }, sizeText(group.bytes)), "number"],
+    [
+      KEYS[key],
+      (group) => [
+        swatch(colour(group)),
+        nameOf(key, group.value, true),
+        ...(atEnd ? lockBadges(group.owners) : []),
+      ],
+    ],
+    ...keys
+      .filter((other) => ![key, "size"].includes(other))
+      .map((other) => [KEYS[other], (group) => namesCell(group.owners, other)]),
+    [
+      "Size",
+      (group) => element("b", { title: plural(group.bytes, "byte") }, sizeText(group.bytes)),
+      "number",
+    ],
     ["Share", (group) => `${(100 * share(group)).toFixed(1)}%`, "number"],
     ["", (group) => element("div", { className: "share" }, bar(group))],
     ["Blocks", (group) => [count(group.blocks), outOf(group)], "number"],
-    ...(when ? [["Allocated", (group) => spanText(group.owners.map((owner) => owner[when])), "number"]] : []),
+    ...(when
+      ? [["Allocated", (group) => spanText(group.owners.map((owner) => owner[when])), "number"]]
+      : []),
   ];
   // A forgotten lock is shown however small it is.
-  const first = groups.filter((group, rank) => rank < FIRST_ROWS || (atEnd && group.owners.some((owner) => owner.locked)));
+  const first = groups.filter(
+    (group, rank) => rank < FIRST_ROWS || (atEnd && group.owners.some((owner) => owner.locked)),
+  );
   const shown = table(columns, first);
   const more = element("button", {}, `Show all ${count(groups.length)} rows`);
   more.onclick = () => {
     shown.replaceWith(table(columns, groups));
     more.remove();
   };
-  const largest = (pool[`largest_${when}`] ?? []).filter((block) => matches(pool.owners[block.owner]));
+  const largest = (pool[`largest_${when}`] ?? []).filter((block) =>
+    matches(pool.owners[block.owner]),
+  );
   const parts = [
     groups.length ? shown : dim(held.length ? "Nothing matches the filter." : "Nothing."),
     groups.length > first.length && more,
     largest.length && largestBlocks(view, largest),
   ];
   find(`${section} .rows`).replaceChildren(...parts.filter(Boolean));
-  find(`${section} .heading .dim`).textContent = `${sizeText(total)} in ${plural(sum(held.map((owner) => owner.blocks)), "block")}`;
+  find(`${section} .heading .dim`).textContent =
+    `${sizeText(total)} in ${plural(sum(held.map((owner) => owner.blocks)), "block")}`;
 }

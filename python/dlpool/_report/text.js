@@ -38,6 +38,7 @@ function nameOf(key, value, withFolder = false) {
   const place = key === "site" && /^(.*\/)([^/]+:\d+(?: \(.*\))?)$/s.exec(value);
   const [folder, name] = place ? place.slice(1) : ["", value];
   const short = (text) => (text.length > LONGEST ? `${text.slice(0, LONGEST)}…` : text);
-  const where = withFolder && folder && element("span", { className: "folder" }, ` in ${short(folder)}`);
+  const where =
+    withFolder && folder && element("span", { className: "folder" }, ` in ${short(folder)}`);
   return element("span", { className: "text", title: value }, short(name), where);
 }
