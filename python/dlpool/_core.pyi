@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from os import PathLike
 from types import CodeType, EllipsisType
 from typing import Any, Protocol, Self, SupportsIndex, TextIO, TypeAlias, final
 
@@ -25,6 +26,7 @@ __all__ = [
     "OutOfMemoryError",
     "Pool",
     "Recording",
+    "Trace",
     "__version__",
     "add_site",
     "check_xla_cpu",
@@ -256,6 +258,18 @@ class Export:
     def used_on(self, stream: int | None) -> None: ...
     def capsule(self, device: tuple[int, int], flags: int | None) -> object: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class Trace:
+    def __new__(cls, path: str | PathLike[str], progress: Callable[[float], object]) -> Self: ...
+    def replay(
+        self,
+        limit: int | None,
+        paging: bool | None,
+        exact: bool,
+        progress: Callable[[float], object],
+    ) -> str: ...
+    def summary(self, progress: Callable[[float], object]) -> str: ...
 
 @final
 class Recording:

@@ -20,6 +20,7 @@ mod record;
 mod share;
 mod site;
 mod stream;
+mod trace;
 mod view;
 
 #[pyo3::pymodule(gil_used = true)]
@@ -40,6 +41,7 @@ mod _core {
         record::Recording,
         share::{open_shared, unclaimed},
         stream::create_stream,
+        trace::Trace,
     };
 
     #[pymodule_export]
