@@ -1,6 +1,7 @@
 """The `dlpool` command."""
 
 import argparse
+import marshal
 import os
 import subprocess
 import sys
@@ -16,6 +17,12 @@ def _size(text: str) -> int | None:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def _trace_path(text: str) -> str:
+    if text.lower().endswith(".py"):
+        raise argparse.ArgumentTypeError(f"{text} would be overwritten: name the trace first")
+    return os.path.abspath(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "dlpool", description="A caching memory pool for JAX.", allow_abbrev=False
@@ -28,13 +35,17 @@ def _parser() -> argparse.ArgumentParser:
         help=summary,
         allow_abbrev=False,
         description=f"{summary[0].upper()}{summary[1:]}.",
-        usage="%(prog)s [--limit SIZE] [--stats] (script | -m module) [args ...]",
+        usage="%(prog)s [--limit SIZE] [--stats] [--record TRACE] (script | -m module) [args ...]",
     )
     run.add_argument("--limit", type=_size, metavar="SIZE", help="a bound on each pool, as 8GiB")
     run.add_argument("--stats", action="store_true", help="print the pools' counters at exit")
+    run.add_argument("--record", type=_trace_path, metavar="TRACE", help="write a trace, as run.csv.gz")
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     run.add_argument("program", nargs=argparse.PARSER, metavar="script | module, and its args")
     run.set_defaults(command=_run)
+
+    summary = "list the devices, versions and settings, and say why a backend is missing"
+    commands.add_parser("info", help=summary).set_defaults(command=_info)
 
     def trace_command(name: str, summary: str, epilog: str) -> argparse.ArgumentParser:
         description = f"{summary[0].upper()}{summary[1:]}."
@@ -47,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     report = trace_command(
         "report",
         "write a page that shows who held memory, and when",
-        'It needs the extra: pip install "dlpool[report]"',
+        'It needs the "report" extra, which is plotly.',
     )
     report.add_argument(
         "-o", "--output", type=Path, metavar="PAGE", help="by default, the trace's name with .html"
@@ -73,6 +84,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _info(_: argparse.Namespace) -> None:
+    from dlpool._info import info
+
+    print(info())
+
+
 def _report(args: argparse.Namespace) -> None:
     from dlpool._report import report
 
@@ -95,14 +112,13 @@ def _run(args: argparse.Namespace) -> None:
         and not Path(program[0]).exists()
     ):
         sys.exit(f"dlpool run: leave out {program[0]!r}, as in: dlpool run script.py")
-    path = [os.environ["PYTHONPATH"]] if "PYTHONPATH" in os.environ else []
-    settings = ["" if args.limit is None else str(args.limit), "stats" * args.stats, *path]
+    path = os.environ.get("PYTHONPATH")
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(
-            [str(Path(__file__).with_name("_boot")), *filter(None, path)]
+            [str(Path(__file__).with_name("_boot")), *filter(None, [path])]
         ),
-        "DLPOOL_RUN": " ".join(settings),
+        "DLPOOL_RUN": marshal.dumps((args.limit, args.stats, args.record, path)).hex(),
     }
     # The flags that would hide the path or skip `site` cannot be passed on.
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]

@@ -12,8 +12,8 @@ from dlpool._traces import printable, read, warn_if_cut_off, working
 def replay(path: Path, limit: int | None, paging: bool | None, exact: bool, as_json: bool) -> bool:
     """Prints the outcome, and returns whether each pool fits in `limit`."""
     trace = read(path)
-    with working("Replaying", path) as progress:
-        outcome = json.loads(trace.replay(limit, paging, exact, progress))
+    with working(path):
+        outcome = json.loads(trace.replay(limit, paging, exact))
     about, pools = outcome["trace"], outcome["pools"]
     warn_if_cut_off(path, about)
     if as_json:

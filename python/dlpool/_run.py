@@ -14,13 +14,15 @@ from typing import Any
 
 from dlpool import _shared
 from dlpool._core import InstallError, size_text
-from dlpool._install import FRAMEWORKS, install, installed
+from dlpool._install import FRAMEWORKS, find_sites, install, installed
+from dlpool._record import record
 
 
 class _InstallOnImport:
     """Installs into each framework as soon as the program has imported it."""
 
-    def __init__(self) -> None:
+    def __init__(self, recording: bool) -> None:
+        self._recording = recording
         self._searching = threading.local()
 
     def find_spec(
@@ -42,6 +44,8 @@ class _InstallOnImport:
                 execute(module)
                 try:
                     install(name)
+                    if self._recording and name == "jax":
+                        atexit.register(find_sites)  # Before JAX forgets its arrays.
                 except InstallError as error:
                     print(f"dlpool: {error}. It keeps its own allocator.", file=sys.stderr)
 
@@ -49,9 +53,17 @@ class _InstallOnImport:
         return spec
 
 
-def start(limit: int | None, stats: bool) -> None:
+def start(limit: int | None, stats: bool, trace: str | None) -> None:
     _shared.limit_new_pools(limit)
-    sys.meta_path.insert(0, _InstallOnImport())
+    sys.meta_path.insert(0, _InstallOnImport(trace is not None))
+    if trace is not None:
+        recording = record(trace)
+        try:
+            recording.__enter__()
+        except OSError as error:
+            print(f"dlpool run: cannot record to {trace}: {error.strerror}", file=sys.stderr)
+            os._exit(2)  # Python would go on after an exception here.
+        atexit.register(recording.__exit__, None, None, None)
     if stats:
         atexit.register(_print_summary, os.getpid())
 

@@ -1,12 +1,10 @@
 """What `dlpool replay` and `dlpool report` share: reading a trace, and the terminal."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
-
-from tqdm import tqdm
 
 from dlpool._core import Trace
 
@@ -22,14 +20,10 @@ def refuse(message: str) -> NoReturn:
 
 
 @contextmanager
-def working(title: str, path: Path) -> Iterator[Callable[[float], object]]:
-    """Gives the function that moves a progress bar. A fault of the file ends the command."""
-    shape = "{l_bar}{bar}| {elapsed}<{remaining}"
+def working(path: Path) -> Iterator[None]:
+    """A fault of the file ends the command."""
     try:
-        with tqdm(
-            desc=title, total=1, bar_format=shape, delay=0.3, disable=None, leave=False
-        ) as bar:
-            yield lambda done: bar.update(min(done, 1) - bar.n)
+        yield
     except (OSError, ValueError) as error:
         refuse(f"{path}: {getattr(error, 'strerror', None) or error}")
     except KeyboardInterrupt:
@@ -37,8 +31,8 @@ def working(title: str, path: Path) -> Iterator[Callable[[float], object]]:
 
 
 def read(path: Path) -> Trace:
-    with working("Reading", path) as progress:
-        return Trace(path, progress)
+    with working(path):
+        return Trace(path)
 
 
 def warn_if_cut_off(path: Path, about: dict[str, Any]) -> None:

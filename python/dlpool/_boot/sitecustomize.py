@@ -2,17 +2,18 @@
 
 import contextlib
 import importlib
+import marshal
 import os
 import sys
 
-_limit, _stats, *_path = os.environ.pop("DLPOOL_RUN").split(" ", 2)
+*_settings, _path = marshal.loads(bytes.fromhex(os.environ.pop("DLPOOL_RUN")))
 sys.path.remove(os.path.dirname(__file__))
-if _path:
-    os.environ["PYTHONPATH"] = _path[0]
+if _path is not None:
+    os.environ["PYTHONPATH"] = _path
 else:
     del os.environ["PYTHONPATH"]
 
-importlib.import_module("dlpool._run").start(int(_limit) if _limit else None, bool(_stats))
+importlib.import_module("dlpool._run").start(*_settings)
 
 # The environment may have a module of this name, which this one has hidden.
 _self = sys.modules.pop(__name__)

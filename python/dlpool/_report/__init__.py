@@ -13,13 +13,13 @@ def report(path: Path, output: Path | None) -> None:
     try:
         from plotly.offline import get_plotlyjs
     except ImportError:
-        refuse('the report needs plotly: pip install "dlpool[report]"')
+        refuse('the report needs dlpool\'s "report" extra: pip install plotly')
     output = output or Path(path.name.removesuffix(".gz").removesuffix(".csv") + ".html")
     if output.exists() and path.exists() and output.samefile(path):
         refuse(f"{output} is the trace itself: name another file with -o")
     trace = read(path)
-    with working("Summing up", path) as progress:
-        summary = trace.summary(progress)
+    with working(path):
+        summary = trace.summary()
     warn_if_cut_off(path, json.loads(summary)["trace"])
     page = Template(_part("page.html")).substitute(
         name=html.escape(printable(path.name)),
@@ -28,7 +28,7 @@ def report(path: Path, output: Path | None) -> None:
         plotly=get_plotlyjs(),
         script="\n".join(map(_part, ["pool.js", "text.js", "chart.js", "tables.js", "page.js"])),
     )
-    with working("Writing", output):
+    with working(output):
         output.write_text(page, encoding="utf-8")
     print(printable(f"Wrote {output}"))
 

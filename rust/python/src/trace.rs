@@ -5,21 +5,24 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use dlpool_trace::{Error, Question, Watch};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 /// How long work goes on without a look at signals.
 const SLICE: Duration = Duration::from_millis(30);
+/// Shorter work shows no bar.
+const QUIET: Duration = Duration::from_millis(300);
 
-/// A trace that has been read and checked. Each `progress` is called with the share that is done.
+/// A trace that has been read and checked. Long work shows a bar, if stderr is a terminal.
 #[pyclass(module = "dlpool._core", frozen)]
 pub struct Trace(dlpool_trace::Trace);
 
 #[pymethods]
 impl Trace {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf, progress: Py<PyAny>) -> PyResult<Self> {
-        watched(py, progress, |watch| dlpool_trace::Trace::read(&path, watch)).map(Self)
+    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
+        watched(py, "Reading", |watch| dlpool_trace::Trace::read(&path, watch)).map(Self)
     }
 
     /// The outcome of a replay, as JSON.
@@ -29,29 +32,32 @@ impl Trace {
         limit: Option<usize>,
         paging: Option<bool>,
         exact: bool,
-        progress: Py<PyAny>,
     ) -> PyResult<String> {
-        watched(py, progress, |watch| self.0.replay(Question { limit, paging, exact }, watch))
+        watched(py, "Replaying", |watch| self.0.replay(Question { limit, paging, exact }, watch))
     }
 
     /// The data of the report's page, as JSON with no "<".
-    fn summary(&self, py: Python<'_>, progress: Py<PyAny>) -> PyResult<String> {
-        watched(py, progress, |watch| self.0.summary(watch))
+    fn summary(&self, py: Python<'_>) -> PyResult<String> {
+        watched(py, "Summing up", |watch| self.0.summary(watch))
     }
 }
 
 fn watched<T: Send>(
     py: Python<'_>,
-    progress: Py<PyAny>,
+    title: &'static str,
     work: impl FnOnce(Watch) -> Result<T, Error> + Send,
 ) -> PyResult<T> {
+    let style = ProgressStyle::with_template("{msg}: {percent:>3}% {wide_bar} {elapsed}, {eta} left");
+    let bar = ProgressBar::new(1000).with_message(title).with_finish(ProgressFinish::AndClear);
+    style.into_iter().for_each(|style| bar.set_style(style));
     let outcome = py.detach(|| {
         let last = Cell::new(Instant::now());
         work(&|done| {
             if last.get().elapsed() >= SLICE {
-                Python::attach(|py| {
-                    py.check_signals().and_then(|()| progress.call1(py, (done,)).map(drop))
-                })?;
+                Python::attach(|py| py.check_signals())?;
+                if bar.elapsed() >= QUIET {
+                    bar.set_position((done * 1000.0) as u64);
+                }
                 last.set(Instant::now());
             }
             Ok(())

@@ -43,7 +43,7 @@ impl Row<'_> {
     /// A site or a tag, without the quote that keeps a spreadsheet from taking it for a formula.
     pub fn text(&self, column: Column) -> &[u8] {
         match self.cell(column) {
-            [b'\'', text @ ..] if text.first().is_some_and(|c| b"=+-@'\t\r".contains(c)) => text,
+            [b'\'', text @ ..] if needs_guard(text) => text,
             text => text,
         }
     }
@@ -70,6 +70,11 @@ impl Row<'_> {
             _ => Err(format!("the time {} is not a number of seconds", quote(cell.as_bytes()))),
         }
     }
+}
+
+/// Whether a spreadsheet would not take this as plain text, so that it gets a quote before it.
+pub(crate) fn needs_guard(text: &[u8]) -> bool {
+    text.first().is_some_and(|first| b"=+-@'\t\r".contains(first))
 }
 
 pub(crate) fn utf8(cell: &[u8]) -> Result<&str, String> {

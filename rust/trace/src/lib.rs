@@ -7,6 +7,7 @@
 mod cells;
 mod header;
 mod read;
+mod record;
 mod replay;
 mod rows;
 mod source;
@@ -16,6 +17,7 @@ mod void;
 
 use std::io;
 
+pub use record::Recording;
 pub use replay::Question;
 pub use trace::Trace;
 

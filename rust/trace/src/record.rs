@@ -1,0 +1,146 @@
+//! Writes every pool's changes to a trace.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::thread::{self, JoinHandle, Thread};
+use std::time::{Duration, Instant};
+use std::{mem, process};
+
+use dlpool_core::{Change, Client, Observer, Op, without_signals};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use crate::cells::needs_guard;
+
+const COLUMNS: [&str; 10] =
+    ["op", "id", "bytes", "stream", "time", "device", "pool", "tag", "library", "site"];
+/// Pools wait when this many changes have not been written.
+const BACKLOG: usize = 1 << 14;
+/// A killed process loses the changes of about this long.
+const FLUSH_EVERY: Duration = Duration::from_millis(50);
+const LONGEST_TEXT: usize = 4096;
+
+/// A change and its time, or the end.
+type Message = (Option<Change>, Duration);
+
+/// Gives the library that a client stands for.
+type Names = fn(Client) -> &'static str;
+
+struct Sender {
+    changes: SyncSender<Message>,
+    writer: Thread,
+    start: Instant,
+}
+
+impl Sender {
+    /// The writer sleeps between flushes, so that a change usually costs no system call.
+    fn send(&self, message: Message) {
+        if let Err(TrySendError::Full(message)) = self.changes.try_send(message) {
+            self.writer.unpark();
+            let _ = self.changes.send(message);
+        }
+    }
+}
+
+impl Observer for Sender {
+    fn observe(&self, change: Change) {
+        let time = if change.is_earlier { Duration::ZERO } else { self.start.elapsed() };
+        self.send((Some(change), time));
+    }
+}
+
+/// Cuts a user's text to length, and keeps a spreadsheet from taking it for a formula.
+fn cell(text: Option<&str>) -> String {
+    let text = text.unwrap_or_default();
+    let guard = if needs_guard(text.as_bytes()) { "'" } else { "" };
+    [guard, &text[..text.floor_char_boundary(LONGEST_TEXT)]].concat()
+}
+
+fn write_rows(rows: &mut csv::Writer<impl Write>, changes: &Receiver<Message>, name: Names) -> csv::Result<()> {
+    let mut latest = Duration::ZERO;
+    loop {
+        let mut is_idle = true;
+        for (change, time) in changes.try_iter() {
+            // Two pools may have looked at the clock in one order, and sent in the other.
+            (latest, is_idle) = (latest.max(time), false);
+            let time = format!("{}.{:06}", latest.as_secs(), latest.subsec_micros());
+            let Some(Change { op, id, nbytes, stream, device, pool, client, label, .. }) = change
+            else {
+                return rows.serialize(("end", 0, 0, 0, time, "", "", "", "", ""));
+            };
+            let library = if op == Op::Alloc { name(client) } else { "" };
+            let (tag, site) = (cell(label.tag.as_deref()), cell(label.site.as_deref()));
+            let op = match op {
+                Op::Alloc => "alloc",
+                Op::Free => "free",
+                Op::Lock => "lock",
+                Op::Unlock => "unlock",
+                Op::Site => "site",
+                Op::NativeAlloc => "native_alloc",
+                Op::NativeFree => "native_free",
+            };
+            rows.serialize((op, id, nbytes, stream, time, &*device, pool, tag, library, site))?;
+        }
+        if !is_idle {
+            rows.flush()?;
+        }
+        thread::park_timeout(FLUSH_EVERY);
+    }
+}
+
+/// Writes the header at once, and then the rows on a thread of their own. After an error that
+/// thread ends, and pools send to nobody.
+fn spawn_writer<W: Write + Send + 'static>(
+    file: W,
+    finish: fn(W) -> io::Result<()>,
+    changes: Receiver<Message>,
+    names: Names,
+) -> io::Result<JoinHandle<io::Result<()>>> {
+    let mut rows = csv::Writer::from_writer(file);
+    rows.write_record(COLUMNS)?;
+    rows.flush()?;
+    let write = move || {
+        write_rows(&mut rows, &changes, names).map_err(|error| match error.into_kind() {
+            csv::ErrorKind::Io(error) => error,
+            other => io::Error::other(format!("{other:?}")),
+        })?;
+        finish(rows.into_inner().map_err(csv::IntoInnerError::into_error)?)
+    };
+    without_signals(|| thread::Builder::new().name("dlpool-record".into()).spawn(write))
+}
+
+/// The process's one observer, until `stop`.
+pub struct Recording {
+    sender: Arc<Sender>,
+    writer: JoinHandle<io::Result<()>>,
+    pid: u32,
+}
+
+impl Recording {
+    /// Writes what is in use now, and goes on in the background.
+    pub fn start(file: File, gzip: bool, names: Names) -> io::Result<Self> {
+        let (changes, receiver) = mpsc::sync_channel(BACKLOG);
+        let writer = match gzip {
+            true => spawn_writer(GzEncoder::new(file, Compression::fast()), |gz| gz.finish().map(drop), receiver, names),
+            false => spawn_writer(file, |_| Ok(()), receiver, names),
+        }?;
+        let sender = Arc::new(Sender { changes, writer: writer.thread().clone(), start: Instant::now() });
+        dlpool_core::set_observer(Some(sender.clone()));
+        Ok(Self { sender, writer, pid: process::id() })
+    }
+
+    /// Completes the file, and gives the first error in writing it.
+    pub fn stop(self) -> io::Result<()> {
+        // A forked child has neither the observer nor the thread.
+        if self.pid != process::id() {
+            mem::forget(self);
+            return Ok(());
+        }
+        dlpool_core::set_observer(None);
+        self.sender.send((None, self.sender.start.elapsed()));
+        self.sender.writer.unpark();
+        self.writer.join().unwrap_or_else(|_| Err(io::Error::other("the trace's writer failed")))
+    }
+}
