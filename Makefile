@@ -1,4 +1,6 @@
 PYTHON ?= python3
+PYTHONS ?= $(PYTHON)
+SECONDS ?= 300
 VENV := .venv
 BIN := $(VENV)/bin
 # The folder with arrayfire/counters.csv and traces/. What needs it is skipped if it is missing.
@@ -6,7 +8,7 @@ DATA ?= ../shared
 STAND_IN := LD_LIBRARY_PATH=$(CURDIR)/target/fake-cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 
-.PHONY: help demo test lint format bench wheel develop
+.PHONY: help demo test lint format bench wheel develop test-package fuzz mutants
 .PRECIOUS: $(VENV)/.has-%
 
 help: ## List these targets
@@ -18,11 +20,14 @@ demo: develop $(VENV)/.has-demo ## Train a JAX model on batches from the pool, t
 
 test: develop fake-cuda $(VENV)/.has-test $(VENV)/.has-demo ## Run the Rust and Python tests
 	$(STAND_IN) cargo test --locked --quiet -p dlpool-core -p dlpool-backends
+	cargo test --locked --quiet -p dlpool-core --features shuttle --test interleavings
 	$(STAND_IN) $(BIN)/pytest --data=$(DATA)
 
 lint: develop $(VENV)/.has-lint ## Run rustfmt, clippy, ruff, mypy and stubtest
 	cargo fmt --all --check
+	rustfmt --check rust/core/fuzz/operations.rs --edition 2024
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked -p dlpool-core --features shuttle --test interleavings -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -35,14 +40,28 @@ format: $(VENV)/.has-lint ## Format all code
 
 bench: develop $(VENV)/.has-bench ## Time dlpool beside its peers
 	cargo bench --locked --quiet -p dlpool-backends --bench warm
+	$(BIN)/python benches/native.py $(DATA)/traces
 	$(BIN)/python benches/alloc.py
 	$(BIN)/python benches/opencl.py
 	$(BIN)/python benches/feed.py
 	$(BIN)/python benches/traces.py $(DATA)/traces
+	$(BIN)/python benches/long_traces.py
 	$(BIN)/python benches/install.py
 
-wheel: $(VENV)/.has-build ## Build the abi3 wheel in dist/
-	$(BIN)/maturin build --locked --release --out dist
+# Zig links against an old glibc, as the manylinux tag requires.
+wheel: $(VENV)/.has-wheel ## Build the manylinux abi3 wheel and the sdist in dist/
+	rm -rf dist
+	PATH=$(CURDIR)/$(BIN):$$PATH maturin build --locked --release --zig --compatibility manylinux_2_28 --out dist
+	$(BIN)/maturin sdist --out dist
+
+test-package: wheel ## Install the wheel, the sdist and a git URL in new environments, for each of PYTHONS
+	$(BIN)/python scripts/package.py $(PYTHONS)
+
+fuzz: ## Fuzz the core's operations for SECONDS (needs cargo-fuzz)
+	cd rust/core && cargo fuzz run --sanitizer none -O -a operations -- -max_total_time=$(SECONDS) -max_len=1200
+
+mutants: ## Change the core in small ways, and list those that no Rust test notices (needs cargo-mutants)
+	PROPTEST_CASES=100 PROPTEST_MAX_SHRINK_ITERS=0 cargo mutants -p dlpool-core --shuffle --timeout 60
 
 develop: $(VENV)/.has-build ## Build dlpool in release mode and install it in .venv
 	VIRTUAL_ENV=$(CURDIR)/$(VENV) $(BIN)/maturin develop --locked --release --quiet > /dev/null

@@ -16,9 +16,7 @@ ROUNDS = 3
 
 
 def build() -> str:
-    command = (
-        "cargo bench -q -p dlpool-hooks --bench native --no-run --message-format json"
-    )
+    command = "cargo bench -q -p dlpool-hooks --bench native --no-run --message-format json"
     messages = map(json.loads, subprocess.check_output(command.split()).splitlines())
     return next(message["executable"] for message in messages if message.get("executable"))
 

@@ -110,3 +110,31 @@ def test_a_bad_command_names_the_cause(python, args, cause):
     status, _, errors = python("", *DLPOOL_RUN, *args)
     assert status == 2
     assert cause in errors
+
+
+def test_a_recording_covers_the_whole_program_even_if_that_fails(python, tmp_path):
+    source = """
+        import os, numpy as np
+        os.chdir("/")
+        kept = np.ones(1 << 20)
+        1 / 0
+    """
+    assert python(source, *DLPOOL_RUN, "--record", "my run.csv", "program.py")[0] == 1
+    *_, allocation, end = (tmp_path / "my run.csv").read_text().splitlines()
+    assert allocation.endswith(f"numpy,{tmp_path}/program.py:4 (<module>)")
+    assert end.startswith("end,")
+
+
+@pytest.mark.parametrize(
+    ("trace", "cause"), [("missing/run.csv", "No such file"), ("program.py", "overwritten")]
+)
+def test_a_bad_place_for_the_trace_stops_the_run_at_once(python, tmp_path, trace, cause):
+    status, output, errors = python("print(1)", *DLPOOL_RUN, "--record", trace, "program.py")
+    assert (status, output, (tmp_path / "program.py").read_text()) == (2, "", "print(1)")
+    assert cause in errors
+
+
+def test_info_lists_the_host(python):
+    status, output, _ = python("", "-m", "dlpool", "info")
+    assert status == 0
+    assert "host" in output

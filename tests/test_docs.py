@@ -1,7 +1,10 @@
 """The demo, and every Python example in the README and the docs."""
 
 import importlib.util
+import os
 import re
+import subprocess
+import sys
 
 import gpu
 import opencl
@@ -23,6 +26,27 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_the_example_runs_and_prints_what_it_says(code):
     assert run(code).splitlines() == re.findall(r"^\s*print\(.*  # (.*)$", code, re.MULTILINE)
+
+
+GUIDE = (ROOT / "docs" / "debugging.md").read_text()
+BUGS = re.findall(r"```py\n(# (.*?)\n.*?)```.*?```console\n(.*?)```", GUIDE, re.DOTALL)
+
+
+@pytest.mark.parametrize(("source", "name", "session"), BUGS, ids=[bug[1] for bug in BUGS])
+def test_the_output_of_the_debugging_guide_shows_the_planted_bug(tmp_path, source, name, session):
+    (tmp_path / name).write_text(source)
+    commands = re.findall(r"^\$ (.*)$", session, re.MULTILINE)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    output = subprocess.check_output(
+        " && ".join(commands),
+        shell=True,
+        cwd=tmp_path,
+        env={**os.environ, "PATH": path, "JAX_PLATFORMS": "cpu"},
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    output = re.sub(r"0x\w+", "0x7f3ac3000000", output.replace(str(tmp_path), "/app"))
+    assert output == re.sub(r"^\$ .*\n", "", session, flags=re.MULTILINE)
 
 
 def demo(**environment):

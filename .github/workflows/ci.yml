@@ -8,19 +8,15 @@ on:
 permissions:
   contents: read
 
-env:
-  RUSTUP_TOOLCHAIN: "1.95"
-
 jobs:
   test:
     runs-on: ubuntu-24.04
+    container: rust:1.95-bookworm
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
-      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal -c clippy -c rustfmt
+      - run: apt-get update && apt-get install -y python3-venv python3-dev
+      - run: rustup component add clippy rustfmt
       - run: .ci/run
 
   package:
@@ -34,7 +30,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+      - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
       - run: make test-package
       - uses: actions/upload-artifact@v4
         with:

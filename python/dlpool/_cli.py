@@ -39,7 +39,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--limit", type=_size, metavar="SIZE", help="a bound on each pool, as 8GiB")
     run.add_argument("--stats", action="store_true", help="print the pools' counters at exit")
-    run.add_argument("--record", type=_trace_path, metavar="TRACE", help="write a trace, as run.csv.gz")
+    run.add_argument(
+        "--record", type=_trace_path, metavar="TRACE", help="write a trace, as run.csv.gz"
+    )
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     run.add_argument("program", nargs=argparse.PARSER, metavar="script | module, and its args")
     run.set_defaults(command=_run)

@@ -261,15 +261,14 @@ class Export:
 
 @final
 class Trace:
-    def __new__(cls, path: str | PathLike[str], progress: Callable[[float], object]) -> Self: ...
+    def __new__(cls, path: str | PathLike[str]) -> Self: ...
     def replay(
         self,
         limit: int | None,
         paging: bool | None,
         exact: bool,
-        progress: Callable[[float], object],
     ) -> str: ...
-    def summary(self, progress: Callable[[float], object]) -> str: ...
+    def summary(self) -> str: ...
 
 @final
 class Recording:

@@ -6,6 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
+from dlpool._core import size_text
 from dlpool._traces import printable, read, refuse, warn_if_cut_off, working
 
 
@@ -20,7 +21,8 @@ def report(path: Path, output: Path | None) -> None:
     trace = read(path)
     with working(path):
         summary = trace.summary()
-    warn_if_cut_off(path, json.loads(summary)["trace"])
+    figures = json.loads(summary)
+    warn_if_cut_off(path, figures["trace"])
     page = Template(_part("page.html")).substitute(
         name=html.escape(printable(path.name)),
         style=_part("page.css"),
@@ -31,6 +33,9 @@ def report(path: Path, output: Path | None) -> None:
     with working(output):
         output.write_text(page, encoding="utf-8")
     print(printable(f"Wrote {output}"))
+    for nbytes, blocks, site in figures["never_released"]:
+        held = f"{size_text(nbytes)} in {blocks:,} block{'s' * (blocks != 1)}"
+        print(printable(f"Never released: {held} from {site or 'no known line'}"))
 
 
 def _part(name: str) -> str:

@@ -47,7 +47,8 @@ fn watched<T: Send>(
     title: &'static str,
     work: impl FnOnce(Watch) -> Result<T, Error> + Send,
 ) -> PyResult<T> {
-    let style = ProgressStyle::with_template("{msg}: {percent:>3}% {wide_bar} {elapsed}, {eta} left");
+    let style =
+        ProgressStyle::with_template("{msg}: {percent:>3}% {wide_bar} {elapsed}, {eta} left");
     let bar = ProgressBar::new(1000).with_message(title).with_finish(ProgressFinish::AndClear);
     style.into_iter().for_each(|style| bar.set_style(style));
     let outcome = py.detach(|| {

@@ -58,7 +58,11 @@ fn cell(text: Option<&str>) -> String {
     [guard, &text[..text.floor_char_boundary(LONGEST_TEXT)]].concat()
 }
 
-fn write_rows(rows: &mut csv::Writer<impl Write>, changes: &Receiver<Message>, name: Names) -> csv::Result<()> {
+fn write_rows(
+    rows: &mut csv::Writer<impl Write>,
+    changes: &Receiver<Message>,
+    name: Names,
+) -> csv::Result<()> {
     let mut latest = Duration::ZERO;
     loop {
         let mut is_idle = true;
@@ -123,10 +127,16 @@ impl Recording {
     pub fn start(file: File, gzip: bool, names: Names) -> io::Result<Self> {
         let (changes, receiver) = mpsc::sync_channel(BACKLOG);
         let writer = match gzip {
-            true => spawn_writer(GzEncoder::new(file, Compression::fast()), |gz| gz.finish().map(drop), receiver, names),
+            true => spawn_writer(
+                GzEncoder::new(file, Compression::fast()),
+                |gz| gz.finish().map(drop),
+                receiver,
+                names,
+            ),
             false => spawn_writer(file, |_| Ok(()), receiver, names),
         }?;
-        let sender = Arc::new(Sender { changes, writer: writer.thread().clone(), start: Instant::now() });
+        let sender =
+            Arc::new(Sender { changes, writer: writer.thread().clone(), start: Instant::now() });
         dlpool_core::set_observer(Some(sender.clone()));
         Ok(Self { sender, writer, pid: process::id() })
     }

@@ -5,10 +5,11 @@ mod owners;
 
 use std::cmp::Reverse;
 
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde_json::value::{RawValue, to_raw_value};
 
-use crate::trace::{About, Block, History, Trace, each_pool};
+use crate::trace::{About, Block, History, Text, Trace, each_pool};
 use crate::{Error, Watch};
 use moments::Curves;
 use owners::Owners;
@@ -17,12 +18,15 @@ use owners::Owners;
 const BUDGET: usize = 4_500_000;
 const MOST_POOLS: usize = 16;
 const LARGEST_BLOCKS: usize = 50;
+const LARGEST_SITES: usize = 5;
 
 #[derive(Serialize)]
 struct Summary<'a> {
     trace: &'a About,
     pools_left_out: usize,
     pools: Vec<PoolSummary<'a>>,
+    /// For the terminal: bytes, blocks and their call site, the largest first.
+    never_released: Vec<(usize, usize, &'a str)>,
 }
 
 #[derive(Serialize)]
@@ -59,9 +63,31 @@ impl Trace {
             self.sum_up(history, budget as usize, watch)
         })?;
         let pools_left_out = self.pools.len() - pools.len();
-        let json = json(&Summary { trace: &self.about, pools_left_out, pools });
+        let json = json(&Summary {
+            trace: &self.about,
+            pools_left_out,
+            pools,
+            never_released: self.never_released(),
+        });
         // In a script element, "<" could end it. In JSON it occurs only in strings.
         Ok(json.get().replace('<', ESCAPED_LT))
+    }
+
+    fn never_released(&self) -> Vec<(usize, usize, &str)> {
+        let mut sums = FxHashMap::<Text, (usize, usize)>::default();
+        for history in &self.pools {
+            for block in history.blocks.iter().filter(|block| block.free.is_none()) {
+                let (bytes, blocks) = sums.entry(block.site).or_default();
+                (*bytes, *blocks) = (bytes.saturating_add(history.bytes_of(block)), *blocks + 1);
+            }
+        }
+        let mut sums: Vec<_> = sums
+            .into_iter()
+            .map(|(site, sum)| (sum.0, sum.1, &*self.texts[site as usize]))
+            .collect();
+        sums.sort_unstable_by_key(|&sum| Reverse(sum));
+        sums.truncate(LARGEST_SITES);
+        sums
     }
 
     fn sum_up<'a>(
