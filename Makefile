@@ -46,6 +46,8 @@ bench: develop $(VENV)/.has-bench ## Time dlpool beside its peers
 	$(BIN)/python benches/feed.py
 	$(BIN)/python benches/traces.py $(DATA)/traces
 	$(BIN)/python benches/long_traces.py
+	$(BIN)/python benches/manager.py
+	$(BIN)/python benches/recording.py
 	$(BIN)/python benches/install.py
 
 # Zig links against an old glibc, as the manylinux tag requires.

@@ -1,26 +1,15 @@
 """A warm allocation and drop from Python, beside pyarrow, NumPy and, if it is there, PyTorch."""
 
 import importlib.util
-import timeit
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from bench import KIB, MIB, show, size_text
+from bench import KIB, MIB, race, show, size_text
 
 import dlpool
 
 SIZES = [256, 4 * KIB, 64 * KIB, MIB, 2 * MIB, 4 * MIB, 40 * MIB, 256 * MIB]
-
-
-def race(statements: list[str], names: dict[str, Any]) -> list[float]:
-    """Nanoseconds for each statement: the best of 15 runs, taken in turns."""
-    timers = [timeit.Timer(statement, globals=names) for statement in statements]
-    counts = [max(100, int(0.01 / (timer.timeit(200) / 200))) for timer in timers]
-    rounds = [
-        [t.timeit(n) / n * 1e9 for t, n in zip(timers, counts, strict=True)] for _ in range(15)
-    ]
-    return [min(column) for column in zip(*rounds, strict=True)]
 
 
 def compare(ours: str, peers: dict[str, str], names: dict[str, Any]) -> None:

@@ -1,8 +1,10 @@
 """What the benchmarks share."""
 
 import os
+import timeit
 from collections.abc import Sequence
 from ctypes.util import find_library
+from typing import Any
 
 from tabulate import tabulate
 
@@ -30,6 +32,18 @@ def allocator_environment(allocator: str) -> dict[str, str] | None:
             return None
         env["LD_PRELOAD"] = library
     return env
+
+
+def race(statements: list[str], names: dict[str, Any]) -> list[float]:
+    """Nanoseconds for each statement: the best of 15 runs of 10 ms, taken in turns."""
+    timers = [
+        timeit.Timer(statement, "import gc; gc.enable()", globals=names) for statement in statements
+    ]
+    counts = [max(1, int(0.01 / min(timer.repeat(5, 1)))) for timer in timers]
+    rounds = [
+        [t.timeit(n) / n * 1e9 for t, n in zip(timers, counts, strict=True)] for _ in range(15)
+    ]
+    return [min(column) for column in zip(*rounds, strict=True)]
 
 
 def size_text(nbytes: int) -> str:

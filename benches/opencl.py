@@ -3,8 +3,7 @@
 import numpy as np
 import pyopencl as cl
 import pyopencl.array as cl_array
-from alloc import race
-from bench import KIB, MIB, show, size_text
+from bench import KIB, MIB, race, show, size_text
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 import dlpool
