@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from dlpool._arrays import check_readable, download, is_cuda_array, lend, on_gpu
+from dlpool._arrays import check_readable, download, is_cuda_array
 from dlpool._core import Buffer, Pool, device_name
 from dlpool._exports import CPU, dlpack_device, duplicate, export_to
 from dlpool._shared import get_pool
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 class CopyWarning(UserWarning):
     """`to_jax` had to copy a buffer, because something else could still write to it."""
 
+
+HOST_VISIBLE = ("host", "pinned")
+# JAX on the CPU silently copies memory that is less aligned.
+CPU_ALIGNMENT = 64
 
 _warned: WeakSet[Pool] = WeakSet()
 
@@ -39,6 +43,15 @@ class _Handoff:
 
     def __dlpack__(self, *, stream: int | None = None, **_: object) -> object:
         return export_to(self.buf, stream).capsule(dlpack_device(self.buf), None)
+
+
+def is_cuda(buf: Buffer) -> bool:
+    return buf.device.startswith("cuda")
+
+
+def on_host(buf: Buffer) -> Buffer:
+    """Returns the buffer itself if the host can address it, and else a copy."""
+    return buf if buf.device in HOST_VISIBLE else get_pool("host").asarray(buf, tag=buf.tag)
 
 
 def to_jax(
@@ -63,12 +76,16 @@ def to_jax(
             f"JAX would narrow {self.dtype} values, because jax_enable_x64 is off. Use a 32-bit "
             'dtype, or call jax.config.update("jax_enable_x64", True).'
         )
-    target: Any = None if device is None and not on_gpu(self) else _target(self, device, copy)
+    if not is_cuda(self) and self.device not in HOST_VISIBLE:
+        if copy is False:
+            raise BufferError(f"a buffer on {self.device} cannot reach JAX without a copy")
+        return to_jax(on_host(self), device)
+    target: Any = None if device is None and not is_cuda(self) else _target(self, device, copy)
     check_readable(self)
-    if _pool_for(target) not in (None, self.device if on_gpu(self) else "host"):
+    if pool_name(target) not in (None, self.device if is_cuda(self) else "host"):
         return to_jax(get_pool(target).asarray(self, tag=self.tag), target)
     was_frozen = self.is_frozen
-    source = _frozen(self, copy)
+    source = frozen(self, copy)
     try:
         return _share(source, target)
     except BaseException as error:
@@ -82,27 +99,35 @@ def _share(buf: Buffer, target: Any) -> jax.Array:
     import jax
 
     array: jax.Array
-    if on_gpu(buf):
-        array = jax.dlpack.from_dlpack(_Handoff(buf, dlpack_device(buf)))
+    if is_cuda(buf):
+        array = import_cuda(buf)
         if not isinstance(target, jax.Device):
             array = jax.device_put(array, target)
-    elif target is None or _pool_for(target) == "host":
+    elif target is None or pool_name(target) == "host":
         index = 0 if target is None else target.local_hardware_id
         array = jax.dlpack.from_dlpack(_Handoff(buf, (CPU[0], index)))
     else:
-        array = jax.device_put(lend(buf, writable=False), target)
+        array = device_put(buf, target)
+    return array
+
+
+def import_cuda(buf: Buffer) -> jax.Array:
+    """Takes a frozen buffer."""
+    import jax
+
+    array: jax.Array = jax.dlpack.from_dlpack(_Handoff(buf, dlpack_device(buf)))
     return array
 
 
 def jax_array_protocol(self: Buffer) -> Callable[[], jax.Array]:
     """Makes `jnp.asarray` copy a GPU buffer. Through `__cuda_array_interface__`, JAX would use the
     memory without keeping anything alive."""
-    if not on_gpu(self):
+    if not is_cuda(self):
         raise AttributeError("__jax_array__")
     return lambda: to_jax(self, copy=True)
 
 
-def _pool_for(target: Any) -> str | None:
+def pool_name(target: Any) -> str | None:
     """The name of the pool for a single JAX device, if it is of a kind that has one."""
     import jax
 
@@ -116,10 +141,10 @@ def _target(buf: Buffer, device: object, copy: bool | None) -> Any:
     """Finds all that is wrong with a placement before the buffer is frozen."""
     import jax
 
-    home = _jax_device(buf.device) if on_gpu(buf) else None
+    home = jax_device(buf.device) if is_cuda(buf) else None
     target: Any = home if device is None else device
     if isinstance(target, str):
-        target = _jax_device(device_name(target))
+        target = jax_device(target)
     devices: set[Any]
     if isinstance(target, jax.sharding.Sharding):
         target.shard_shape(buf.shape)
@@ -132,13 +157,28 @@ def _target(buf: Buffer, device: object, copy: bool | None) -> Any:
     shares = devices == {home} if home else all(each.platform == "cpu" for each in devices)
     if copy is False and not shares:
         raise BufferError(f"a buffer on {buf.device} cannot reach {target} without a copy")
+    if copy is False and not home and not _shards_in_place(buf, target):
+        raise BufferError(
+            f"{target} cannot share this buffer: each shard would have to be one run of bytes "
+            f"that starts at a multiple of {CPU_ALIGNMENT}"
+        )
     return target
 
 
-def _jax_device(name: str) -> Any:
+def _shards_in_place(buf: Buffer, target: Any) -> bool:
+    from dlpool._placement import target_for
+
+    placement = target_for(target, False).placement(buf.shape, buf.dtype)
+    return placement is None or all(
+        part.start is not None and part.start * buf.dtype.itemsize % CPU_ALIGNMENT == 0
+        for part in placement.parts
+    )
+
+
+def jax_device(name: str) -> Any:
     import jax
 
-    kind, _, index = name.partition(":")
+    kind, _, index = device_name(name).partition(":")
     if kind != "cuda":
         return jax.local_devices(backend="cpu")[0]
     try:
@@ -151,7 +191,7 @@ def _jax_device(name: str) -> Any:
     raise ValueError(f"JAX cannot use {name}: its devices are {devices}")
 
 
-def _frozen(buf: Buffer, copy: bool | None) -> Buffer:
+def frozen(buf: Buffer, copy: bool | None) -> Buffer:
     """Returns the buffer itself, frozen, if it may be shared, and else a frozen copy."""
     if not copy:
         try:
@@ -167,6 +207,23 @@ def _frozen(buf: Buffer, copy: bool | None) -> Buffer:
     private = duplicate(buf)
     private._freeze()
     return private
+
+
+def device_put(tree: Any, device: Any = None, *, local: bool = False) -> Any:
+    """Like `jax.device_put`, but takes buffers too, and has read its sources when it returns.
+
+    Buffers are shared and frozen as by `to_jax`. Other arrays are copied into the pool: for a GPU,
+    into pinned blocks, from which the upload goes on in the background.
+
+    Args:
+        device: A device, a sharding, or a tree of them that is a prefix of `tree`. With None, the
+            arrays are on JAX's default device, uncommitted.
+        local: For a sharding over several processes, whether each leaf is only this process's part
+            of the global array, as in `jax.make_array_from_process_local_data`.
+    """
+    from dlpool._put import put
+
+    return put(tree, device, local)
 
 
 def device_get(tree: Any) -> Any:

@@ -1,6 +1,6 @@
-"""Fences for JAX's CUDA plugins before 0.11.1.
+"""The streams on which batches reach JAX, and fences for its CUDA plugins before 0.11.1.
 
-They let go of an imported block while its kernels are only enqueued, and the stream that they pass
+Those let go of an imported block while its kernels are only enqueued, and the stream that they pass
 to `__dlpack__` is not the one that computes. So such a block counts as used on a stream of ours,
 which is made to wait for a tiny computation whenever JAX next imports a buffer.
 """
@@ -8,10 +8,9 @@ which is made to wait for a tiny computation whenever JAX next imports a buffer.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from typing import Any
 
 from dlpool._core import Pool, create_stream
+from dlpool._shared import get_pool
 
 FIRST_SAFE_PLUGIN = (0, 11, 1)
 # JAX hands out four streams in turn. Asking more often allows for a version that has more.
@@ -22,9 +21,9 @@ class JaxDevice:
     """One GPU as JAX uses it."""
 
     def __init__(self, index: int) -> None:
-        from concurrent.futures import ThreadPoolExecutor
-
         import jax
+
+        from dlpool._pace import marker
 
         devices = [d for d in jax.local_devices(backend="cuda") if d.local_hardware_id == index]
         self.import_streams = {
@@ -35,9 +34,7 @@ class JaxDevice:
         self.proxy: int | None = None
         if devices and min(jax_versions().values()) < FIRST_SAFE_PLUGIN:
             self.proxy = create_stream(index)
-            # A new thread has none of the caller's trace, mesh or other settings.
-            with ThreadPoolExecutor(1) as thread:
-                self._tiny = thread.submit(_compile_tiny, devices[0]).result()
+            self._tiny = marker((devices[0],))
 
     def fence(self, pool: Pool, proxy: int) -> None:
         """Covers the blocks that JAX has dropped by now, if there are any."""
@@ -45,16 +42,6 @@ class JaxDevice:
         if upto is not None:
             self._tiny().__dlpack__(stream=proxy)
             pool._fence(proxy, upto)
-
-
-def _compile_tiny(device: Any) -> Callable[[], Any]:
-    import jax
-    import numpy as np
-
-    x = jax.device_put(np.float32(0), device)
-    compiled = jax.jit(lambda x: x + x).lower(x).compile()
-    compiled(x)  # The first call loads the kernel, which may wait for the device.
-    return lambda: compiled(x)
 
 
 _devices: dict[int, JaxDevice] = {}
@@ -68,6 +55,20 @@ def owner_of(stream: int, index: int) -> JaxDevice | None:
             return None
         _devices.setdefault(index, JaxDevice(index))
     return _devices[index] if stream in _devices[index].import_streams else None
+
+
+_upload_streams: dict[int, int] = {}
+
+
+def upload_stream(index: int) -> int:
+    """A stream for batches alone, so that they wait for no other library's work."""
+    return _upload_streams.get(index) or _upload_streams.setdefault(index, create_stream(index))
+
+
+def wait_for_uploads() -> None:
+    """Until a batch has arrived it keeps its pinned blocks, which would pile up on a slow link."""
+    for index, stream in list(_upload_streams.items()):
+        get_pool(f"cuda:{index}").alloc(1, stream=stream).synchronize()
 
 
 def jax_versions() -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,29 @@
+"""The leaves of a batch: which are arrays, and errors that say where in the tree one is."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+BAD_LEAF = (BufferError, OverflowError, TypeError, ValueError)
+
+
+def path_of(tree: Any, position: int) -> str:
+    """The path of a leaf, such as `['image'][0]`. It is empty if the tree is that leaf."""
+    return jax.tree_util.keystr(jax.tree.leaves_with_path(tree)[position][0])
+
+
+def about(name: str, error: Exception) -> Exception:
+    """The same kind of error, led by the name of the leaf that caused it."""
+    return next(kind for kind in BAD_LEAF if isinstance(error, kind))(f"{name}: {error}")
+
+
+def as_numpy(leaf: Any) -> np.ndarray[Any, Any]:
+    """A plain view of another library's array, or of a number."""
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise ValueError("a masked array would lose its mask: use its filled()")
+    if not hasattr(leaf, "__array__") and not isinstance(leaf, (int, float, complex)):
+        raise TypeError(f"{leaf!r:.60} of type {type(leaf).__name__} is not an array or a number")
+    return np.asarray(leaf)

@@ -1,0 +1,166 @@
+"""Trees of arrays to JAX's devices. JAX only ever sees memory that nothing can write to."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+from dlpool import _core
+from dlpool._arrays import check_readable, lend
+from dlpool._core import Buffer, OutOfMemoryError
+from dlpool._jax import frozen, import_cuda, is_cuda, on_host, pool_name
+from dlpool._jax_cuda import upload_stream
+from dlpool._leaves import BAD_LEAF, about, as_numpy, path_of
+from dlpool._placement import Part, Placement, Target, explicit_device_put_scope, target_for
+from dlpool._shared import get_pool
+
+Array = np.ndarray[Any, Any]
+
+# JAX takes a smaller shard through its own pinned memory sooner than it imports one of ours.
+UPLOAD_BYTES = 64 << 10
+# From here on, the pool's copy runs on several threads.
+THREADED_BYTES = 8 << 20
+
+
+def put(tree: Any, device: Any, local: bool) -> Any:
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    targets = _targets(device, tree, local, len(leaves))
+    placements: dict[int, Placement] = {}
+    others: list[int] = []
+    at = 0
+    try:
+        # What can be refused comes first, so that bad input freezes no buffer.
+        for at, leaf in enumerate(leaves):
+            if type(leaf) is not np.ndarray:
+                leaf = leaves[at] = _source(leaf)
+            is_ours = type(leaf) is np.ndarray or isinstance(leaf, Buffer)
+            if is_ours and (placement := targets[at].placement(leaf.shape, leaf.dtype)):
+                placements[at] = placement
+            else:
+                others.append(at)
+        if others:
+            try:
+                arrays = _through_jax([leaves[i] for i in others], [targets[i] for i in others])
+            except BAD_LEAF:
+                for at in others:  # JAX does not say which leaf it was.
+                    _through_jax([leaves[at]], [targets[at]])
+                raise
+            for at, array in zip(others, arrays, strict=True):
+                leaves[at] = array
+        with explicit_device_put_scope():
+            for at, placement in placements.items():
+                leaves[at] = _place(leaves[at], placement)
+    except BAD_LEAF as error:
+        raise about(f"batch{path_of(tree, at)}", error) from None
+    return structure.unflatten(leaves)
+
+
+def _targets(device: Any, tree: Any, local: bool, count: int) -> list[Target]:
+    """A target for each leaf. `device` is a prefix of the tree."""
+    devices, prefix = jax.tree_util.tree_flatten(device, is_leaf=lambda each: each is None)
+    if jax.tree_util.treedef_is_leaf(prefix) and devices:
+        return [target_for(device, local)] * count
+    try:
+        subtrees = prefix.flatten_up_to(tree)
+    except ValueError as error:
+        raise ValueError(f"the tree of devices is not a prefix of the batch: {error}") from None
+    targets: list[Target] = []
+    for each, subtree in zip(devices, subtrees, strict=True):
+        targets += [target_for(each, local)] * jax.tree.structure(subtree).num_leaves
+    return targets
+
+
+def _source(leaf: Any) -> Any:
+    """Makes a NumPy array of any array that is neither a buffer nor JAX's own."""
+    if isinstance(leaf, Buffer):
+        check_readable(leaf)
+    elif hasattr(leaf, "__array__") and not _is_jaxs(leaf):
+        return as_numpy(leaf)
+    return leaf
+
+
+def _is_jaxs(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) or type(leaf).__module__.startswith("jax.")
+
+
+def _through_jax(leaves: list[Any], targets: list[Target]) -> list[Any]:
+    """The general way: scalars, JAX's arrays, rare dtypes, layouts, other kinds of memory."""
+    sources = [_lasting(leaf) for leaf in leaves]
+    devices = [target.device for target in targets]
+    for at, target in enumerate(targets):
+        if target.local:
+            sources[at] = target.make_global(sources[at])
+    # JAX takes one device far sooner than a list of them.
+    same = all(target is targets[0] for target in targets)
+    arrays: list[Any] = jax.device_put(sources, devices[0] if same else devices)
+    return arrays
+
+
+def _lasting(leaf: Any) -> Any:
+    """What a leaf holds now, in a form that JAX may read later."""
+    if isinstance(leaf, Buffer):
+        return _frozen_view(leaf)
+    if type(leaf) is np.ndarray:
+        return leaf.astype(leaf.dtype if leaf.dtype.isnative else leaf.dtype.newbyteorder())
+    return leaf
+
+
+def _frozen_view(buf: Buffer) -> Array:
+    return lend(frozen(on_host(buf), None), writable=False)
+
+
+def _place(source: Array | Buffer, placement: Placement) -> Any:
+    from_cuda = isinstance(source, Buffer) and is_cuda(source)
+    if placement.on_cuda and (from_cuda or placement.part_bytes >= UPLOAD_BYTES):
+        # If JAX has taken nearly all of the GPU for itself, the array has to go there.
+        with suppress(OutOfMemoryError):
+            return placement.assemble(_upload(source, placement))
+    shares = isinstance(source, Buffer) and source.dtype == placement.dtype
+    whole = _frozen_view(source) if shares else _view(source)  # type: ignore[arg-type]
+    shards: list[Array] = []
+    for part in placement.parts:
+        shard = whole if part.index is None else whole[part.index]
+        shards += [shard if shares else _snapshot(shard, placement)] * len(part.devices)
+    return placement.assemble(shards)
+
+
+def _view(source: Array | Buffer) -> Array:
+    return lend(on_host(source), writable=False) if isinstance(source, Buffer) else source
+
+
+def _snapshot(shard: Array, placement: Placement) -> Array:
+    """A copy in a host block of its own, which JAX on the CPU uses as it is."""
+    buf = get_pool("host").empty(placement.part_shape, placement.dtype)
+    copy = lend(buf, writable=True)
+    (buf if placement.part_bytes >= THREADED_BYTES else copy)[...] = shard
+    return copy
+
+
+def _upload(source: Array | Buffer, placement: Placement) -> list[jax.Array]:
+    """Copies each part through pinned blocks to the shared pools of its GPUs."""
+    if isinstance(source, Buffer) and source.dtype == placement.dtype:
+        if [pool_name(device) for device in placement.devices] == [source.device]:
+            return [import_cuda(frozen(source, None))]
+        if all(part.start is not None for part in placement.parts):
+            source = source if is_cuda(source) else on_host(source)
+            return [a for part in placement.parts for a in _send(source, part.start, part, placement)]
+    whole, arrays = _view(source), []
+    for part in placement.parts:
+        shard = whole if part.index is None else whole[part.index]
+        with get_pool("pinned").asarray(shard, placement.dtype) as pinned:
+            arrays += _send(pinned, 0, part, placement)
+    return arrays
+
+
+def _send(source: Buffer, start: Any, part: Part, placement: Placement) -> list[jax.Array]:
+    arrays = []
+    for device in part.devices:
+        stream = upload_stream(device.local_hardware_id)
+        shard = get_pool(device).empty(placement.part_shape, placement.dtype, stream=stream)
+        offset = start * placement.dtype.itemsize
+        _core.copy_part(shard._export(True), source._export(False), offset, get_pool("pinned"))
+        arrays.append(import_cuda(frozen(shard, False)))
+    return arrays

@@ -1,0 +1,81 @@
+//! The copies of an input pipeline: samples into a batch, and a batch into shards.
+
+use std::marker::PhantomData;
+
+use dlpool_backends::Device;
+use dlpool_backends::transfer::{self, Side, Whose};
+use pyo3::exceptions::PyBufferError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+
+use crate::copy::detach_if_slow;
+use crate::errors::OrRaise;
+use crate::export::Export;
+use crate::pool::Pool;
+
+/// An array's plain bytes. PyO3's views ask for a format too, which bfloat16 does not have.
+struct Bytes<'py>(Box<ffi::Py_buffer>, PhantomData<Python<'py>>);
+
+impl<'py> Bytes<'py> {
+    fn of(array: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let mut view = Box::new(ffi::Py_buffer::new());
+        // SAFETY: a live object, and a view that does not move.
+        match unsafe { ffi::PyObject_GetBuffer(array.as_ptr(), &raw mut *view, ffi::PyBUF_SIMPLE) } {
+            0 => Ok(Self(view, PhantomData)),
+            _ => Err(PyErr::fetch(array.py())),
+        }
+    }
+}
+
+impl Drop for Bytes<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the view was filled, and this thread has the GIL.
+        unsafe { ffi::PyBuffer_Release(&raw mut *self.0) };
+    }
+}
+
+/// Fills host or pinned memory with arrays of one size in C order, one after the other.
+#[pyfunction]
+pub fn gather(py: Python<'_>, target: &Export, arrays: Vec<Bound<'_, PyAny>>) -> PyResult<()> {
+    let views = arrays.iter().map(Bytes::of).collect::<PyResult<Vec<_>>>()?;
+    let (to, nbytes) = (target.addr(), target.layout.nbytes);
+    let each = views.first().map_or(0, |view| view.0.len as usize);
+    let fits = views.iter().all(|view| view.0.len as usize == each)
+        && each.checked_mul(views.len()) == Some(nbytes);
+    if !fits || !target.writable() || !target.device.is_host_visible() {
+        return Err(PyBufferError::new_err("the arrays do not fill the target, or it is read-only"));
+    }
+    target.wait(py, Whose::All, None)?;
+    let sources: Vec<usize> = views.iter().map(|view| view.0.buf as usize).collect();
+    let fill = |mut at: usize, size: usize| {
+        let end = at + size;
+        while at < end {
+            let (from, length) = (sources[at / each] + at % each, (each - at % each).min(end - at));
+            // SAFETY: the bytes lie within one view and within the target, and both are held.
+            unsafe { std::ptr::copy(from as *const u8, (to + at) as *mut u8, length) };
+            at += length;
+        }
+    };
+    detach_if_slow(py, true, nbytes, || transfer::in_parts(nbytes, fill));
+    Ok(())
+}
+
+/// Fills GPU memory from `offset` on in another buffer. `staging` is the pinned pool.
+#[pyfunction]
+pub fn copy_part(
+    py: Python<'_>,
+    target: &Export,
+    source: &Export,
+    offset: usize,
+    staging: &Pool,
+) -> PyResult<()> {
+    let nbytes = target.layout.nbytes;
+    let fits = offset.saturating_add(nbytes) <= source.layout.nbytes;
+    if !fits || !target.writable() || !matches!(target.device, Device::Cuda(_)) {
+        return Err(PyBufferError::new_err("the source is too small, or the target is read-only"));
+    }
+    let (to, from) = (target.side(), Side { addr: source.addr() + offset, ..source.side() });
+    let staging = Some(&**staging.core);
+    // SAFETY: both sides are held until this returns, and the pools track what outlasts it.
+    py.detach(|| unsafe { transfer::copy(to, from, nbytes, staging) }).or_raise()
+}

@@ -1,0 +1,141 @@
+"""Input pipelines to JAX's real CUDA plugin."""
+
+import itertools
+import time
+
+import cuda_plugin
+import gpu
+import jax
+import numpy as np
+import pytest
+import standin
+from batches import assert_same, blocks_in_use, lengths, ragged
+from helpers import MIB, eventually
+from jax import NamedSharding, P
+
+import dlpool
+
+pytestmark = cuda_plugin.needed
+DATA = np.arange(MIB // 4, dtype=np.float32).reshape(512, 512)
+step = jax.jit(lambda x: x + 1)
+
+
+def target_named(name):
+    gpus = jax.devices()[:2]
+    mesh = jax.sharding.Mesh(gpus, "x")
+    return {
+        "default": None,
+        "last": gpus[-1],
+        "cpu": jax.devices("cpu")[0],
+        "rows": NamedSharding(mesh, P("x")),
+        "columns": NamedSharding(mesh, P(None, "x")),
+        "everywhere": NamedSharding(mesh, P()),
+        "pinned_host": NamedSharding(mesh, P("x"), memory_kind="pinned_host"),
+    }[name]
+
+
+def requests(device):
+    stats = dlpool.get_pool(device).stats()
+    return stats.hits + stats.misses
+
+
+@pytest.mark.parametrize("source", ["numpy", "host", "pinned", "cuda:0"])
+@pytest.mark.parametrize(
+    "name", ["default", "last", "cpu", "rows", "columns", "everywhere", "pinned_host"]
+)
+def test_the_result_equals_jaxs_own(name, source):
+    tree = [DATA, DATA.T, DATA[:4, :4], DATA[:0], DATA.astype("int64"), DATA.astype("bfloat16")]
+    leaves = tree if source == "numpy" else [dlpool.asarray(x, device=source) for x in tree]
+    target = target_named(name)
+    assert_same(dlpool.device_put(leaves, target), jax.device_put(tree, target))
+
+
+def test_the_callers_mesh_and_transfer_guard_hold_for_uploads():
+    rows = target_named("rows")
+    with jax.set_mesh(rows.mesh), jax.transfer_guard("disallow"):
+        ours = list(dlpool.prefetch([DATA] * 4, P("x")))
+        ours.append(dlpool.device_put(DATA, P("x")))
+        expected = jax.device_put(DATA, P("x"))
+    assert_same(ours, [expected] * 5)
+
+
+def test_an_upload_goes_through_a_pinned_block_and_its_source_can_be_refilled():
+    source, arrays, before = DATA.copy(), [], requests("pinned")
+    for index in range(8):
+        source[...] = index
+        arrays.append(dlpool.device_put(source))
+    assert requests("pinned") - before == 8
+    assert [np.unique(np.asarray(array)).tolist() for array in arrays] == [[i] for i in range(8)]
+
+
+@pytest.mark.parametrize("name", ["default", "rows"])
+def test_a_pinned_batch_is_not_copied_on_the_host(name):
+    batch = dlpool.stack(list(DATA), device="pinned")
+    before = requests("pinned"), requests("host")
+    array = dlpool.device_put(batch, target_named(name))
+    assert (requests("pinned"), requests("host")) == before
+    batch[...] = 0
+    assert np.array_equal(array, DATA)
+
+
+def test_a_buffer_on_the_gpu_is_shared():
+    buf = dlpool.asarray(DATA, device="cuda:0")
+    array = dlpool.device_put(buf)
+    assert (array.unsafe_buffer_pointer(), array.committed) == (buf.ptr, False)
+
+
+def test_a_batch_goes_to_jaxs_own_memory_if_the_pool_has_no_room():
+    pool, data = dlpool.get_pool("cuda:0"), np.tile(DATA, 4)
+    pool.limit = "2MiB"
+    try:
+        assert_same(dlpool.device_put(data), jax.device_put(data))
+    finally:
+        pool.limit = None
+
+
+@gpu.standin_needed
+def test_the_loader_waits_for_a_gpu_that_is_behind():
+    loaded, results = [], []
+    loader = (loaded.append(index) or DATA for index in itertools.count())
+    with dlpool.prefetch(loader) as batches:
+        step(next(batches)).block_until_ready()
+        with cuda_plugin.hold_compute_stream():
+            results += [step(next(batches)) for _ in range(2)]
+            eventually(lambda: len(loaded) >= 4)
+            time.sleep(0.2)
+            assert len(loaded) == 4
+        standin.run_pending()
+        eventually(lambda: len(loaded) == 5)
+
+
+@pytest.mark.parametrize(("name", "count"), [("rows", 10_000), ("default", 1000)])
+def test_ragged_batches_are_right_and_memory_stays_flat(name, count):
+    count, most_rows = count // 50 if gpu.SANITIZED else count, 2048
+    pools, reserved = [dlpool.get_pool(device) for device in ("pinned", "cuda:0", "host")], {}
+    blocks, before, late = blocks_in_use("cuda:0"), requests("pinned"), []
+    batches = dlpool.prefetch(ragged(count, most_rows), target_named(name))
+    for index, (batch, rows) in enumerate(zip(batches, lengths(count, most_rows), strict=True)):
+        assert batch["x"].shape == (rows, 64)
+        step(batch["index"])
+        # A check after the next upload would see a block that was reused too soon.
+        late.append((index, batch))
+        if len(late) > 2 or index == count - 1:
+            for expected, kept in late[: 1 if index < count - 1 else None]:
+                assert all((np.asarray(leaf) == expected).all() for leaf in kept.values())
+            del late[0]
+        if index in (count // 5, count - 1):
+            reserved[index] = np.array([pool.stats().reserved_bytes for pool in pools])
+    assert (reserved[count - 1] - reserved[count // 5] <= 4 * MIB).all()
+    assert requests("pinned") - before > count * 0.7
+    del batch, kept, late
+    eventually(lambda: jax.device_put(0) is not None and blocks_in_use("cuda:0") <= blocks)
+
+
+@pytest.mark.parametrize("donate", [(), 0])
+def test_kernels_on_dropped_batches_do_not_race_with_later_uploads(donate):
+    pool, consume = dlpool.get_pool("cuda:0"), jax.jit(lambda x: x + 1, donate_argnums=donate)
+    before = pool.stats().reserved_bytes
+    for batch in dlpool.prefetch(itertools.repeat(DATA, 300)):
+        result = consume(batch)
+    assert np.array_equal(result, DATA + 1) or gpu.STAND_IN
+    assert pool.stats().reserved_bytes - before <= 16 * MIB

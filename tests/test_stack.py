@@ -1,0 +1,75 @@
+"""`stack`, against `numpy.stack`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import DTYPES, MIB, sample
+from numpy.testing import assert_array_equal
+
+import dlpool
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(), (0, 2), (5, 3)])
+def test_each_dtype_and_shape_is_stacked_as_numpy_does(shape, dtype):
+    samples = [sample(shape, dtype, seed) for seed in range(3)]
+    assert_array_equal(dlpool.stack(samples).numpy(), np.stack(samples), strict=True)
+
+
+@pytest.mark.parametrize(("count", "size"), [(1, 9 * MIB + 1), (3, 3 * MIB + 7), (999, 10_007)])
+def test_samples_that_straddle_the_threads_parts_land_in_place(count, size):
+    samples = np.random.default_rng(0).integers(0, 256, (count, size), np.uint8)
+    assert np.array_equal(dlpool.stack(samples[::-1]).numpy(), samples[::-1])
+
+
+def test_a_tree_of_any_arrays_and_numbers_becomes_a_tree_of_buffers(device):
+    def tree(seed):
+        data = sample((4, 6), seed=seed)
+        data.flags.writeable = False
+        return {
+            "layouts": (data, data.T, data[::2, ::-1], data.astype(">f4")),
+            "numbers": [seed, seed / 2, seed > 0, np.int8(seed), [1, 2.5][seed % 2]],
+            "others": [jnp.asarray(data), dlpool.asarray(data, device=device)],
+            "promoted": data.astype(["int8", "uint8"][seed % 2]),
+            "nothing": None,
+        }
+
+    samples = [tree(seed) for seed in range(3)]
+    ours = dlpool.stack(iter(samples), device=device)
+    theirs = jax.tree.map(lambda *leaves: np.stack(leaves), *samples)
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for buf, array in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        assert buf.pool is dlpool.get_pool(device)
+        assert_array_equal(buf.numpy(), array, strict=True)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, np.transpose])
+def test_a_stacked_batch_is_on_the_host_and_reaches_jax_without_a_copy(layout):
+    buf = dlpool.stack([layout(sample((4, 5)))] * 2)
+    assert (buf.device, dlpool.device_put(buf).unsafe_buffer_pointer()) == ("host", buf.ptr)
+
+
+@pytest.mark.parametrize(
+    ("second", "error", "message"),
+    [
+        (sample(4), ValueError, r"\['b'\]\[0\]: its shape is \(4,\) in sample 1, but \(3,\) in"),
+        (sample((1, 3)), ValueError, r"\['b'\]\[0\]: its shape is \(1, 3\)"),
+        ("text", TypeError, r"\['b'\]\[0\]: 'text' of type str is not an array"),
+        (np.array([None] * 3), TypeError, r"\['b'\]\[0\]: dtype object is not supported"),
+        (np.ma.masked_array(sample(3)), ValueError, r"\['b'\]\[0\]: a masked array"),
+        (None, ValueError, r"\['b'\]\[0\]: it is a leaf of sample 0, but not of sample 1"),
+    ],
+)
+def test_a_leaf_that_does_not_fit_is_named_and_no_block_is_kept(second, error, message):
+    before = dlpool.get_pool("host").stats().lock_buffers
+    with pytest.raises(error, match=message):
+        dlpool.stack([{"a": 1, "b": [sample(3)]}, {"a": 2, "b": [second]}])
+    assert dlpool.get_pool("host").stats().lock_buffers <= before
+
+
+def test_no_samples_and_other_containers_are_refused():
+    with pytest.raises(ValueError, match="at least one sample"):
+        dlpool.stack([])
+    with pytest.raises(ValueError, match=r"sample 1 is a PyTreeDef\(\(\*,\)\)"):
+        dlpool.stack([[1], (1,)])
