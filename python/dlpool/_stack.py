@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 from dlpool import _core
 from dlpool._core import Buffer, Pool
+from dlpool._pickling import goes_by_handle, in_worker
 from dlpool._shared import get_pool
 
 if TYPE_CHECKING:
@@ -16,7 +18,8 @@ if TYPE_CHECKING:
 def stack(samples: Iterable[Any], *, device: _Device = "host") -> Any:
     """Collates pytrees into one pytree of buffers, each leaf as `numpy.stack` would.
 
-    It serves as PyTorch's `collate_fn` and as Grain's `batch_fn`.
+    It serves as PyTorch's `collate_fn` and as Grain's `batch_fn`. In a worker process, large
+    buffers are shared, so that `multiprocessing` passes them on without a copy.
 
     Args:
         samples: Trees of one structure, whose leaves are arrays or numbers.
@@ -71,7 +74,9 @@ def _stack(column: Sequence[Any], pool: Pool) -> Buffer:
     dtypes = {array.dtype for array in arrays}
     dtype = np.result_type(*dtypes)
     direct = pool.device in ("host", "pinned")
-    buf = (pool if direct else get_pool("host")).empty((len(arrays), *shape), dtype)
+    home, nbytes = pool if direct else get_pool("host"), len(arrays) * prod(shape) * dtype.itemsize
+    shared = pool.device == "host" and in_worker() and goes_by_handle(nbytes)
+    buf = home.empty((len(arrays), *shape), dtype, shared=shared)
     if dtypes == {dtype} and all(array.flags.c_contiguous for array in arrays):
         _core.gather(buf._export(True), arrays)
     else:

@@ -1,0 +1,129 @@
+"""Buffers in pickles, and batches from worker processes. Each script has a process of its own."""
+
+import copy
+import importlib.util
+import pickle
+
+import pytest
+from helpers import ROOT, run, sample
+from numpy.testing import assert_array_equal
+
+import dlpool
+
+METHODS = ["fork", "spawn"]
+
+
+def needs(name):
+    return pytest.mark.skipif(not importlib.util.find_spec(name), reason=f"needs {name}")
+
+
+@pytest.mark.parametrize("dtype", ["int64", "bfloat16"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (300, 300)])
+def test_a_pickle_holds_the_contents_of_that_moment(pool, shape, dtype):
+    buf = pool.asarray(sample(shape, dtype), tag="batch")
+    data, twin = pickle.dumps(buf), copy.deepcopy(buf)
+    buf[...] = 0
+    for loaded in (pickle.loads(data), twin):
+        assert (loaded.pool, loaded.tag) == (dlpool.get_pool(pool.device), "batch")
+        assert_array_equal(loaded.numpy(), sample(shape, dtype), strict=True)
+        assert not loaded.is_frozen
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_worker_that_has_returned_keeps_its_batches_until_they_are_read(method):
+    script = f"""
+        import multiprocessing, dlpool, workers
+        context = multiprocessing.get_context({method!r})
+        queue, sent = context.Queue(), context.Event()
+        worker = context.Process(target=workers.produce, args=(queue, sent))
+        worker.start()
+        sent.wait()
+        worker.join(0.3)
+        batches = [queue.get() for _ in range(4)]
+        worker.join()
+        x = batches[0]["x"]
+        print(worker.exitcode, workers.check(batches), workers.is_mapped(x), x.is_frozen)
+        print(dlpool.device_put(x).unsafe_buffer_pointer() == x.ptr)
+    """
+    assert run(script).splitlines() == [f"0 {list(range(8))} True True", "True"]
+
+
+def test_a_worker_that_has_cancelled_its_queue_does_not_wait_for_a_reader():
+    script = """
+        import multiprocessing, workers
+        context = multiprocessing.get_context("fork")
+        worker = context.Process(target=workers.produce, args=(context.Queue(), context.Event(), True))
+        worker.start()
+        worker.join()
+        print(worker.exitcode)
+    """
+    assert run(script) == "0"
+
+
+def test_a_pool_that_replaces_its_workers_loses_no_batch():
+    script = """
+        import multiprocessing, jax, workers
+        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+            print(workers.check(pool.imap(workers.batch, range(0, 12, 2))))
+    """
+    assert run(script) == str(list(range(12)))
+
+
+def test_any_host_buffer_from_a_worker_arrives_frozen_as_it_was_when_sent():
+    script = """
+        import multiprocessing.connection, numpy as np, dlpool, workers
+        ours, theirs = multiprocessing.Pipe()
+        worker = multiprocessing.get_context("fork").Process(target=workers.send_each_kind, args=[theirs])
+        worker.start()
+        ours.send(dlpool.asarray(np.arange(workers.SIZE), device="host", shared=True))
+        buffers = ours.recv()
+        worker.join()
+        print([buf.is_frozen for buf in buffers], [int(buf.numpy()[-1]) for buf in buffers])
+    """
+    assert run(script) == f"{[True] * 4} [16383, 16383, 16383, 1]"
+
+
+@needs("torch")
+@pytest.mark.parametrize("method", METHODS)
+def test_pytorchs_loader_feeds_jax_and_its_workers_leave_by_themselves_after_break(method):
+    script = f"""
+        import dlpool, workers
+        from torch.utils.data import DataLoader
+        loader = DataLoader(
+            workers.Samples(), 4, num_workers=2, collate_fn=dlpool.stack,
+            multiprocessing_context={method!r},
+        )
+        batches = iter(loader)
+        processes, first = batches._workers, next(batches)
+        del batches
+        print([process.exitcode for process in processes], workers.is_mapped(first["x"]))
+        print(workers.check(dlpool.prefetch(loader)) == list(range(42)))
+        print(workers.check(dlpool.prefetch(DataLoader(workers.Samples(), 4))) == list(range(42)))
+    """
+    assert run(script).splitlines() == ["[0, 0] True", "True", "True"]
+
+
+@needs("grain")
+def test_grains_workers_leave_by_themselves_after_break():
+    script = """
+        import multiprocessing, dlpool, grain, workers
+        data = grain.MapDataset.source(workers.Samples()).repeat().to_iter_dataset()
+        data = data.batch(4, batch_fn=dlpool.stack)
+        batches = iter(data.mp_prefetch(grain.MultiprocessingOptions(1, per_worker_buffer_size=4)))
+        first, processes = next(batches), multiprocessing.active_children()
+        batches.close()
+        print([process.exitcode for process in processes], *map(workers.is_mapped, first.values()))
+    """
+    assert run(script) == "[0] True True"
+
+
+@pytest.mark.parametrize(
+    ("name", "total"), [pytest.param("grain", 9900, marks=needs("grain")), ("workers", 4950)]
+)
+def test_the_example_sees_every_sample_once_and_copies_nothing(name, total):
+    script = f"""
+        import runpy, warnings, dlpool
+        warnings.simplefilter("error", dlpool.CopyWarning)
+        runpy.run_path({str(ROOT / "examples" / f"feed_from_{name}.py")!r}, run_name="__main__")
+    """
+    assert run(script, JAX_PLATFORMS="cpu") == str(total)
