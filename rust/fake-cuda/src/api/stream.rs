@@ -29,6 +29,13 @@ api! { d needs Init;
     fn cuStreamGetCtx(stream: Handle, context: Out<Handle>) {
         context.set(context_of(d.stream(stream)?.device))
     }
+
+    // JAX's plugin calls this on threads that have no context.
+    fn cuLaunchHostFunc(stream: Handle, function: Option<extern "C" fn(usize)>, data: usize) {
+        let (stream, function) = (d.usable_stream(stream)?, function.ok_or(INVALID_VALUE)?);
+        let work = move || Work::Host(Some(Box::new(move || function(data))));
+        d.issue(stream, move |_: &Driver| Ok((Vec::new(), work()))).map(drop)
+    }
 }
 
 api! { d needs Context;
@@ -62,11 +69,5 @@ api! { d needs Context;
         let clock = awaited(d, stream)?;
         d.synchronize(&clock);
         Ok(())
-    }
-
-    fn cuLaunchHostFunc(stream: Handle, function: Option<extern "C" fn(usize)>, data: usize) {
-        let (stream, function) = (d.usable_stream(stream)?, function.ok_or(INVALID_VALUE)?);
-        let work = move || Work::Host(Some(Box::new(move || function(data))));
-        d.issue(stream, move |_: &Driver| Ok((Vec::new(), work()))).map(drop)
     }
 }
