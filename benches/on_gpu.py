@@ -1,15 +1,18 @@
-"""The CUDA pool beside its peers: warm requests, uploads and downloads, and first use."""
+"""The CUDA pool beside its peers: warm requests, uploads and downloads, first use and feeding."""
 
 import argparse
 import contextlib
 import importlib
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
 import time
 import timeit
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -182,12 +185,56 @@ def first_use(names: Names) -> None:
     show(f"{title}\n{target}", ["Stream", "Blocks", "dlpool", "PyTorch"], rows)
 
 
+def feed(names: Names) -> None:
+    """The share of time that a step waits: how much longer it takes than on a resident batch."""
+    if "jax" not in names:
+        return print("\nFeeding is left out: it needs JAX.")
+    jax, device, stand_in = names["jax"], names["device"], names["gpu"].STAND_IN
+    side, count, rows = 128 if stand_in else 2048, 4 if stand_in else 60, []
+
+    @partial(jax.jit, static_argnums=2)
+    def step(weights: Any, batch: Any, products: int) -> Any:
+        weights += batch.mean()
+        for _ in range(products):
+            weights = jax.numpy.tanh(weights @ weights)
+        return weights
+
+    def seconds(batches: Iterable[Any], products: int) -> float:
+        weights, start = jax.device_put(np.ones((side, side), np.float32), device), 0.0
+        for index, batch in enumerate(batches):
+            weights = step(weights, batch, products)
+            if index == count // 4:
+                weights.block_until_ready()
+                start = time.perf_counter()
+        weights.block_until_ready()
+        return (time.perf_counter() - start) / (count - count // 4 - 1)
+
+    for n in [MIB] if stand_in else [5 * MIB, 40 * MIB, 150 * MIB]:
+        data = np.random.default_rng(0).random(n // 4, np.float32)
+        resident = [jax.device_put(data, device)] * count
+        # The step is made to take about twice as long as an upload, so that the link has room.
+        upload = timeit.Timer(lambda d=data: dlpool.device_put(d, device).block_until_ready())
+        wanted = 2 * min(upload.repeat(5, 1))
+        products = 1 if stand_in else math.ceil(8 * wanted / seconds(resident, 8))
+        ways = [
+            partial(iter, resident),
+            partial(dlpool.prefetch, [data] * count, device),
+            partial(map, partial(jax.device_put, device=device), [data] * count),
+        ]
+        runs = [[seconds(way(), products) for way in ways] for _ in range(4)]
+        alone, *fed = np.median(runs[1:], axis=0)
+        rows.append([size_text(n), f"{alone * 1e3:.2f}", *(f"{1 - alone / s:.1%}" for s in fed)])
+    title = "The share of the time that a step waits for input\nTarget: under 5%."
+    show(title, ["Batch", "Step, ms", "dlpool.prefetch", "jax.device_put"], rows)
+
+
 def main() -> None:
     cases = {
         "warm": warm_requests,
         "upload": lambda names: transfers(names, upload=True),
         "download": lambda names: transfers(names, upload=False),
         "first-use": first_use,
+        "feed": feed,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=cases, action="append")

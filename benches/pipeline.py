@@ -7,6 +7,7 @@ PyTorch is left out if it is not installed.
 import argparse
 import importlib.util
 import itertools
+import multiprocessing
 import queue
 import statistics
 import threading
@@ -89,18 +90,31 @@ def with_torch(samples: Samples, size: int, collate_fn: Any = None) -> Iterable[
     return batches if collate_fn else ({k: v.numpy() for k, v in b.items()} for b in batches)
 
 
+def work(ready: Any, samples: Samples, size: int, first: int) -> None:
+    for at in range(first * size, len(samples), WORKERS * size):
+        ready.put(dlpool.stack([samples[at + i] for i in range(size)]))
+
+
+def with_processes(samples: Samples, size: int) -> Iterator[Any]:
+    context = multiprocessing.get_context("spawn")
+    queues = [context.Queue(2) for _ in range(WORKERS)]
+    for first, ready in enumerate(queues):
+        context.Process(target=work, args=(ready, samples, size, first), daemon=True).start()
+    return (queues[index % WORKERS].get() for index in range(len(samples) // size))
+
+
 def race(pipelines: dict[str, Pipeline], mib: int, rounds: int) -> dict[str, float]:
-    """Milliseconds a batch, the median of rounds in turns. Start-up and shutdown do not count."""
-    size, warm_up, timed = mib * MIB // SAMPLE_BYTES, 12, max(8, 400 // mib) * 2
+    """Milliseconds a batch, the median of three spans a round. Start-up does not count."""
+    size, warm_up, span = mib * MIB // SAMPLE_BYTES, max(24, 300 // mib), 2 * max(4, 250 // mib)
     times: dict[str, list[float]] = {name: [] for name in pipelines}
     totals = set()
     for _, (name, pipeline) in itertools.product(range(rounds), pipelines.items()):
         stamps, total = [], 0
         # Batches are left over, since the last ones have been made before they are asked for.
-        for batch in pipeline(Samples(size * (warm_up + timed + 8)), size):
+        for batch in pipeline(Samples(size * (warm_up + 3 * span + 8)), size):
             total += int(step(batch))
             stamps.append(time.perf_counter())
-        times[name].append((stamps[warm_up + timed] - stamps[warm_up]) * 1e3 / timed)
+        times[name] += list(np.diff(stamps[warm_up::span][:4]) * 1e3 / span)
         totals.add(total)
     assert len(totals) == 1, "the pipelines disagree"
     return {name: statistics.median(each) for name, each in times.items()}
@@ -133,11 +147,14 @@ def workers(rounds: int) -> None:
     for name, loader in loaders.items():
         pipelines[name] = lambda *a, loader=loader: in_thread(loader(*a))
         pipelines[f"{name} + dlpool"] = partial(ours, loader)
+    pipelines["Queue + dlpool"] = lambda *a: dlpool.prefetch(with_processes(*a))
     rows = []
     for mib in (5, 40, 150):
         times = race(pipelines, mib, rounds)
         best = min(times[name] for name in loaders)
-        ratios = {name: f" ({best / ms:.1f}x)" * (name not in loaders) for name, ms in times.items()}
+        ratios = {
+            name: f" ({best / ms:.1f}x)" * (name not in loaders) for name, ms in times.items()
+        }
         rows.append([f"{mib} MiB", *(f"{ms:.2f}{ratios[name]}" for name, ms in times.items())])
     title = f"From {WORKERS} worker processes, in ms a batch (and against the faster peer)"
     show(f"{title}. Target: 6x.", ["Batch", *pipelines], rows)
@@ -155,23 +172,26 @@ def small(rounds: int) -> None:
 
     cases = {size_text(n): array(n) for n in (4 * KIB, 64 * KIB, 512 * KIB, MIB, 5 * MIB)}
     cases["200 leaves of 1 KiB"] = {f"leaf{index}": array(KIB) for index in range(200)}
-    feeds = [partial(map, jax.device_put), partial(map, dlpool.device_put), dlpool.prefetch]
+    feeds = [partial(map, dlpool.device_put), partial(map, jax.device_put)]
+    feeds += [dlpool.prefetch, in_thread]
     rows = []
     for name, tree in cases.items():
         count = 20 if isinstance(tree, dict) else 200
         timers = [timeit.Timer(partial(loop, feed, tree, count), "gc.enable()") for feed in feeds]
-        runs = [[timer.timeit(1) / count for timer in timers] for _ in range(5 * rounds + 1)]
-        theirs, *ours = np.median(runs[1:], axis=0) * 1e6
-        rows.append([name, f"{theirs:.0f}", *(f"{us:.0f} ({theirs / us:.2f}x)" for us in ours)])
+        runs = [[timer.timeit(1) / count for timer in timers] for _ in range(15 * rounds + 1)]
+        rows.append([name])
+        for ours, theirs in np.median(runs[1:], axis=0).reshape(2, 2) * 1e6:
+            rows[-1] += [f"{ours:.0f}", f"{theirs:.0f} ({theirs / ours:.2f}x)"]
     title = "Small batches, in µs each (and how many times faster dlpool is). Target: 1x."
-    show(title, ["Batch", "jax.device_put", "dlpool.device_put", "dlpool.prefetch"], rows)
+    headers = ["Batch", "device_put", "jax.device_put", "prefetch", "jax.device_put in a thread"]
+    show(title, headers, rows)
 
 
 def main() -> None:
     cases = {"collate": collate, "workers": workers, "small": small}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=cases, action="append")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     warnings.filterwarnings("ignore", ".*fork")  # DataLoader's workers never use JAX.

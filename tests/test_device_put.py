@@ -35,7 +35,9 @@ def odd_leaves():
 
 
 @pytest.mark.parametrize("x64", [False, True])
-@pytest.mark.parametrize("target", [None, CPU, jax.NamedSharding(jax.make_mesh((1,), "x"), jax.P())])
+@pytest.mark.parametrize(
+    "target", [None, CPU, jax.NamedSharding(jax.make_mesh((1,), "x"), jax.P())]
+)
 def test_the_result_equals_jaxs_own(target, x64):
     with jax.enable_x64(x64):
         ours, tree = dlpool.device_put(odd_leaves(), target), odd_leaves()
@@ -60,7 +62,9 @@ def test_random_keys_and_big_endian_arrays_arrive():
 @pytest.mark.parametrize("size", [1, 100_000, 3 * MIB])
 def test_a_source_can_be_refilled_as_soon_as_the_call_returns(size, dtype):
     # JAX's own call would go on using memory that is aligned like this.
-    source = dlpool.empty(size * np.dtype(dtype).itemsize, "uint8", device="host").numpy().view(dtype)
+    source = (
+        dlpool.empty(size * np.dtype(dtype).itemsize, "uint8", device="host").numpy().view(dtype)
+    )
     arrays = []
     for step in range(4):
         source[...] = step
@@ -147,7 +151,5 @@ def test_two_processes_each_feed_their_own_shards_of_a_global_array():
     script = "import two_hosts; two_hosts.main({}, {})"
     environment = {"JAX_NUM_CPU_DEVICES": "2", "no_proxy": "127.0.0.1"}
     with ThreadPoolExecutor(2) as threads:
-        outputs = threads.map(
-            lambda rank: run(script.format(port, rank), **environment), range(2)
-        )
+        outputs = threads.map(lambda rank: run(script.format(port, rank), **environment), range(2))
         assert [output.splitlines()[-1] for output in outputs] == ["40 right"] * 2

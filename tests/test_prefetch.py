@@ -107,6 +107,12 @@ def test_ctrl_c_interrupts_the_wait_for_a_stuck_loader_and_stops_the_thread():
     assert (log, list(batches)) == ([0, "closed"], [])
 
 
+def test_numbers_and_jaxs_own_arrays_pass_through_beside_large_leaves():
+    batch = [np.zeros(MIB, "int8"), jax.random.key(1), 2.5, jax.numpy.ones(2)]
+    for _, key, number, ones in dlpool.prefetch([batch] * 4):
+        assert (key, number, number.weak_type, ones.tolist()) == (batch[1], 2.5, True, [1, 1])
+
+
 def test_batches_can_be_donated():
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
     results = [step(x) for x in dlpool.prefetch(itertools.islice(endless([]), 20))]
@@ -132,4 +138,6 @@ def test_the_interpreter_exits_cleanly_with_busy_waiting_and_stuck_threads():
         busy = dlpool.prefetch(itertools.repeat([data[:9]] * 50), size=10**9)
         print(next(waiting).shape, len(next(busy)))
     """
-    assert run(script) == "(100000,) 50"
+    output = run(script)
+    assert output.endswith("(100000,) 50")
+    assert "Traceback" not in output

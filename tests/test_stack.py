@@ -17,7 +17,9 @@ def test_each_dtype_and_shape_is_stacked_as_numpy_does(shape, dtype):
     assert_array_equal(dlpool.stack(samples).numpy(), np.stack(samples), strict=True)
 
 
-@pytest.mark.parametrize(("count", "size"), [(1, 9 * MIB + 1), (3, 3 * MIB + 7), (999, 10_007), (500, 20_011)])
+@pytest.mark.parametrize(
+    ("count", "size"), [(1, 9 * MIB + 1), (3, 3 * MIB + 7), (999, 10_007), (500, 20_011)]
+)
 def test_samples_that_straddle_the_threads_parts_land_in_place(count, size):
     samples = np.random.default_rng(0).integers(0, 256, (count, size), np.uint8)
     assert np.array_equal(dlpool.stack(samples[::-1]).numpy(), samples[::-1])

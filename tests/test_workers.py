@@ -52,7 +52,8 @@ def test_a_worker_that_has_cancelled_its_queue_does_not_wait_for_a_reader():
     script = """
         import multiprocessing, workers
         context = multiprocessing.get_context("fork")
-        worker = context.Process(target=workers.produce, args=(context.Queue(), context.Event(), True))
+        queue, sent = context.Queue(), context.Event()
+        worker = context.Process(target=workers.produce, args=(queue, sent, True))
         worker.start()
         worker.join()
         print(worker.exitcode)
@@ -73,7 +74,8 @@ def test_any_host_buffer_from_a_worker_arrives_frozen_as_it_was_when_sent():
     script = """
         import multiprocessing.connection, numpy as np, dlpool, workers
         ours, theirs = multiprocessing.Pipe()
-        worker = multiprocessing.get_context("fork").Process(target=workers.send_each_kind, args=[theirs])
+        context = multiprocessing.get_context("fork")
+        worker = context.Process(target=workers.send_each_kind, args=[theirs])
         worker.start()
         ours.send(dlpool.asarray(np.arange(workers.SIZE), device="host", shared=True))
         buffers = ours.recv()

@@ -29,6 +29,8 @@ def main(port, rank):
             expected = jax.make_array_from_process_local_data(sharding, mine)
             assert_same(dlpool.device_put(mine, sharding, local=True), expected)
     assert_same(dlpool.device_put(whole, rows), jax.device_put(whole, rows))
+    with pytest.raises(AssertionError, match="local=True"):
+        dlpool.device_put(whole + rank, rows)
     everywhere = jax.NamedSharding(mesh, jax.P())
     assert_same(dlpool.device_put(3, everywhere, local=True), jax.device_put(3, everywhere))
 

@@ -68,7 +68,7 @@ def upload_stream(index: int) -> int:
 def wait_for_uploads() -> None:
     """Until a batch has arrived it keeps its pinned blocks, which would pile up on a slow link."""
     for index, stream in list(_upload_streams.items()):
-        get_pool(f"cuda:{index}").alloc(1, stream=stream).synchronize()
+        get_pool(f"cuda:{index}").alloc(0, stream=stream).synchronize()
 
 
 def jax_versions() -> dict[str, tuple[int, ...]]:

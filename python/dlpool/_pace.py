@@ -12,18 +12,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.util import cache
+
+from dlpool._placement import jax_cache
 
 # Smaller batches share a marker, which costs more than they do.
 MARKER_BYTES = 256 << 10
 
 
-@cache(64, trace_context_in_key=False)
+@jax_cache(by_settings=False)
 def marker(devices: tuple[Any, ...]) -> Callable[[], Any]:
     """Returns a function that dispatches a tiny computation on these devices."""
 
     def build() -> Callable[[], Any]:
-        everywhere = jax.NamedSharding(jax.sharding.Mesh(devices, "devices"), jax.P())
+        mesh = jax.sharding.Mesh(devices, "devices")
+        everywhere = jax.NamedSharding(mesh, jax.P())  # type: ignore[no-untyped-call]
         x = jax.device_put(np.float32(0), everywhere if len(devices) > 1 else devices[0])
         compiled = jax.jit(lambda x: x + x).lower(x).compile()
         compiled(x)  # The first call loads the kernel, which may wait for the device.
@@ -57,10 +59,11 @@ class Pace:
         if results:
             earlier, self._earlier = self._earlier, results
             for result in earlier:
-                result.block_until_ready()
+                if not result.is_ready():  # Blocking gives the GIL away in any case.
+                    result.block_until_ready()
 
 
-@cache(64, trace_context_in_key=False)
+@jax_cache(by_settings=False)
 def _markers(sharding: Any, committed: bool) -> list[Callable[[], Any]]:
     devices = sorted(sharding.addressable_devices, key=lambda device: device.id)
     groups = {tuple(devices)} if devices else set()

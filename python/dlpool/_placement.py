@@ -7,24 +7,30 @@ is the one module of the pipeline that uses JAX's private names.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax._src import util
 from jax._src.config import explicit_device_put_scope as explicit_device_put_scope
 from jax._src.core import trace_state_clean
 from jax._src.interpreters.pxla import batched_device_put
 from jax._src.sharding_impls import local_to_global_shape
-from jax._src.util import cache
 
 from dlpool._jax import jax_device, pool_name
 from dlpool._shared import get_pool
 
 Shape = tuple[int, ...]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def jax_cache(*, by_settings: bool) -> Callable[[Function], Function]:
+    """A cache that is emptied with JAX's own, and may have JAX's settings in its key."""
+    return util.cache(256, trace_context_in_key=by_settings)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +87,7 @@ class Target:
         if not getattr(leaf, "is_fully_addressable", True):
             return leaf
         if isinstance(leaf, np.ndarray | jax.Array):
-            return jax.make_array_from_process_local_data(self.device, leaf)
+            return jax.make_array_from_process_local_data(self.device, leaf)  # type: ignore[no-untyped-call]
         number = jax.typeof(leaf)
         array = self.make_global(np.asarray(leaf, number.dtype))
         shards = [shard.data for shard in array.addressable_shards]
@@ -153,7 +159,9 @@ def _parts(indices: dict[Any, Any], shape: Shape, part_shape: Shape) -> list[Par
         here = [s.index(at) * n for s, at, n in zip(starts, corner, part_shape, strict=True)]
         index = tuple(slice(at, at + n) for at, n in zip(here, part_shape, strict=True))
         start = sum(at * prod(shape[axis + 1 :]) for axis, at in enumerate(here))
-        parts.append(Part(None if shape == part_shape else index, start if is_run else None, devices))
+        parts.append(
+            Part(None if shape == part_shape else index, start if is_run else None, devices)
+        )
     return parts
 
 
@@ -169,7 +177,6 @@ def target_for(device: Any, local: bool) -> Target:
     return target
 
 
-# This cache has JAX's settings in its key, and is emptied with JAX's own.
-@cache(256)
+@jax_cache(by_settings=True)
 def _cached_target(device: Any, local: bool, _default_device: object) -> Target:
     return Target(device, local)

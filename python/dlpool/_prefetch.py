@@ -160,9 +160,7 @@ class Prefetcher(Iterator[Any]):
         self.close()
 
 
-def prefetch(
-    iterable: Iterable[Any], device: Any = None, *, size: int = 2
-) -> Prefetcher:
+def prefetch(iterable: Iterable[Any], device: Any = None, *, size: int = 2) -> Prefetcher:
     """Returns an iterator over `device_put(batch, device, local=True)` for each batch, in order.
 
     A thread starts at once and keeps `size` batches ready, under the caller's `jax.enable_x64`,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 import jax
@@ -23,6 +23,10 @@ Array = np.ndarray[Any, Any]
 UPLOAD_BYTES = 64 << 10
 # From here on, the pool's copy runs on several threads.
 THREADED_BYTES = 8 << 20
+# A request that finds no room collects garbage, which is too slow to do for each batch.
+RETRY_SECONDS = 10
+
+_retry_at = 0.0
 
 
 def put(tree: Any, device: Any, local: bool) -> Any:
@@ -55,11 +59,12 @@ def put(tree: Any, device: Any, local: bool) -> Any:
                 leaves[at] = _place(leaves[at], placement)
     except BAD_LEAF as error:
         raise about(f"batch{path_of(tree, at)}", error) from None
-    return structure.unflatten(leaves)
+    return jax.tree_util.tree_unflatten(structure, leaves)
 
 
 def _targets(device: Any, tree: Any, local: bool, count: int) -> list[Target]:
     """A target for each leaf. `device` is a prefix of the tree."""
+    prefix: Any
     devices, prefix = jax.tree_util.tree_flatten(device, is_leaf=lambda each: each is None)
     if jax.tree_util.treedef_is_leaf(prefix) and devices:
         return [target_for(device, local)] * count
@@ -69,7 +74,7 @@ def _targets(device: Any, tree: Any, local: bool, count: int) -> list[Target]:
         raise ValueError(f"the tree of devices is not a prefix of the batch: {error}") from None
     targets: list[Target] = []
     for each, subtree in zip(devices, subtrees, strict=True):
-        targets += [target_for(each, local)] * jax.tree.structure(subtree).num_leaves
+        targets += [target_for(each, local)] * len(jax.tree.leaves(subtree))
     return targets
 
 
@@ -95,7 +100,11 @@ def _through_jax(leaves: list[Any], targets: list[Target]) -> list[Any]:
             sources[at] = target.make_global(sources[at])
     # JAX takes one device far sooner than a list of them.
     same = all(target is targets[0] for target in targets)
-    arrays: list[Any] = jax.device_put(sources, devices[0] if same else devices)
+    try:
+        arrays: list[Any] = jax.device_put(sources, devices[0] if same else devices)
+    except AssertionError as error:  # JAX has found that the processes' values differ.
+        error.add_note("If each process has its own part, use dlpool.device_put(..., local=True).")
+        raise
     return arrays
 
 
@@ -113,11 +122,14 @@ def _frozen_view(buf: Buffer) -> Array:
 
 
 def _place(source: Array | Buffer, placement: Placement) -> Any:
+    global _retry_at
     from_cuda = isinstance(source, Buffer) and is_cuda(source)
     if placement.on_cuda and (from_cuda or placement.part_bytes >= UPLOAD_BYTES):
-        # If JAX has taken nearly all of the GPU for itself, the array has to go there.
-        with suppress(OutOfMemoryError):
-            return placement.assemble(_upload(source, placement))
+        try:
+            if from_cuda or monotonic() >= _retry_at:
+                return placement.assemble(_upload(source, placement))
+        except OutOfMemoryError:  # JAX has taken nearly all of the GPU, so the array goes there.
+            _retry_at = monotonic() + RETRY_SECONDS
     shares = isinstance(source, Buffer) and source.dtype == placement.dtype
     whole = _frozen_view(source) if shares else _view(source)  # type: ignore[arg-type]
     shards: list[Array] = []
@@ -146,7 +158,9 @@ def _upload(source: Array | Buffer, placement: Placement) -> list[jax.Array]:
             return [import_cuda(frozen(source, None))]
         if all(part.start is not None for part in placement.parts):
             source = source if is_cuda(source) else on_host(source)
-            return [a for part in placement.parts for a in _send(source, part.start, part, placement)]
+            return [
+                a for part in placement.parts for a in _send(source, part.start, part, placement)
+            ]
     whole, arrays = _view(source), []
     for part in placement.parts:
         shard = whole if part.index is None else whole[part.index]

@@ -14,6 +14,7 @@ from helpers import MIB, eventually
 from jax import NamedSharding, P
 
 import dlpool
+from dlpool._jax_cuda import upload_stream
 
 pytestmark = cuda_plugin.needed
 DATA = np.arange(MIB // 4, dtype=np.float32).reshape(512, 512)
@@ -84,11 +85,12 @@ def test_a_buffer_on_the_gpu_is_shared():
     assert (array.unsafe_buffer_pointer(), array.committed) == (buf.ptr, False)
 
 
-def test_a_batch_goes_to_jaxs_own_memory_if_the_pool_has_no_room():
+def test_a_batch_goes_to_jaxs_own_memory_if_the_pool_has_no_room(monkeypatch):
+    monkeypatch.setattr("dlpool._put._retry_at", 0.0)
     pool, data = dlpool.get_pool("cuda:0"), np.tile(DATA, 4)
     pool.limit = "2MiB"
     try:
-        assert_same(dlpool.device_put(data), jax.device_put(data))
+        assert_same(list(dlpool.prefetch([data] * 3)), jax.device_put([data] * 3))
     finally:
         pool.limit = None
 
@@ -106,6 +108,20 @@ def test_the_loader_waits_for_a_gpu_that_is_behind():
             assert len(loaded) == 4
         standin.run_pending()
         eventually(lambda: len(loaded) == 5)
+
+
+@gpu.standin_needed
+def test_uploads_overlap_with_the_loader_but_do_not_pile_up_behind_a_slow_link():
+    loaded = []
+    loader = (loaded.append(index) or DATA for index in range(8))
+    dlpool.device_put(DATA).block_until_ready()
+    with standin.hold(upload_stream(0)):
+        under_way = dlpool.device_put(DATA)
+        batches = dlpool.prefetch(loader, size=8)
+        eventually(lambda: loaded)
+        time.sleep(0.2)
+        assert (loaded, under_way.is_ready()) == ([0], False)
+    assert [np.array_equal(batch, DATA) for batch in batches] == [True] * 8
 
 
 @pytest.mark.parametrize(("name", "count"), [("rows", 10_000), ("default", 1000)])
