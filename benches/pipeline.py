@@ -104,17 +104,18 @@ def with_processes(samples: Samples, size: int) -> Iterator[Any]:
 
 
 def race(pipelines: dict[str, Pipeline], mib: int, rounds: int) -> dict[str, float]:
-    """Milliseconds a batch, the median of three spans a round. Start-up does not count."""
-    size, warm_up, span = mib * MIB // SAMPLE_BYTES, max(24, 300 // mib), 2 * max(4, 250 // mib)
+    """Milliseconds a batch, the median of seven spans a round. Start-up does not count, and
+    nor does the odd span in which a pool grows because a queue is fuller than ever before."""
+    size, warm_up, span = mib * MIB // SAMPLE_BYTES, max(24, 300 // mib), 2 * max(3, 150 // mib)
     times: dict[str, list[float]] = {name: [] for name in pipelines}
     totals = set()
     for _, (name, pipeline) in itertools.product(range(rounds), pipelines.items()):
         stamps, total = [], 0
         # Batches are left over, since the last ones have been made before they are asked for.
-        for batch in pipeline(Samples(size * (warm_up + 3 * span + 8)), size):
+        for batch in pipeline(Samples(size * (warm_up + 7 * span + 8)), size):
             total += int(step(batch))
             stamps.append(time.perf_counter())
-        times[name] += list(np.diff(stamps[warm_up::span][:4]) * 1e3 / span)
+        times[name] += list(np.diff(stamps[warm_up::span][:8]) * 1e3 / span)
         totals.add(total)
     assert len(totals) == 1, "the pipelines disagree"
     return {name: statistics.median(each) for name, each in times.items()}
