@@ -21,7 +21,8 @@ impl<'py> Bytes<'py> {
     fn of(array: &Bound<'py, PyAny>) -> PyResult<Self> {
         let mut view = Box::new(ffi::Py_buffer::new());
         // SAFETY: a live object, and a view that does not move.
-        match unsafe { ffi::PyObject_GetBuffer(array.as_ptr(), &raw mut *view, ffi::PyBUF_SIMPLE) } {
+        match unsafe { ffi::PyObject_GetBuffer(array.as_ptr(), &raw mut *view, ffi::PyBUF_SIMPLE) }
+        {
             0 => Ok(Self(view, PhantomData)),
             _ => Err(PyErr::fetch(array.py())),
         }
@@ -76,7 +77,9 @@ pub fn gather(py: Python<'_>, target: &Export, arrays: Vec<Bound<'_, PyAny>>) ->
     let fits = views.iter().all(|view| view.0.len as usize == each)
         && each.checked_mul(views.len()) == Some(nbytes);
     if !fits || !target.writable() || !target.device.is_host_visible() {
-        return Err(PyBufferError::new_err("the arrays do not fill the target, or it is read-only"));
+        return Err(PyBufferError::new_err(
+            "the arrays do not fill the target, or it is read-only",
+        ));
     }
     target.wait(py, Whose::All, None)?;
     let sources: Vec<usize> = views.iter().map(|view| view.0.buf as usize).collect();
