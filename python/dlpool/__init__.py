@@ -8,10 +8,12 @@ from dlpool._core import Buffer, Capture, DeviceError, InstallError, OutOfMemory
 from dlpool._core import __version__ as __version__
 from dlpool._devices import Device, devices, get_device, set_device
 from dlpool._install import install
-from dlpool._jax import CopyWarning, device_get
+from dlpool._jax import CopyWarning, device_get, device_put
+from dlpool._prefetch import prefetch
 from dlpool._record import record
 from dlpool._share import Handle, open
 from dlpool._shared import asarray, empty, get_pool, zeros
+from dlpool._stack import stack
 from dlpool._stats import Stats
 
 __all__ = [
@@ -29,13 +31,16 @@ __all__ = [
     "af",
     "asarray",
     "device_get",
+    "device_put",
     "devices",
     "empty",
     "get_device",
     "get_pool",
     "install",
     "open",
+    "prefetch",
     "record",
     "set_device",
+    "stack",
     "zeros",
 ]

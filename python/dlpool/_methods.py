@@ -3,7 +3,7 @@
 They are set on the native classes, because subclasses would slow every allocation down.
 """
 
-from dlpool import _arrays, _blocks, _exports, _jax, _opencl, _share, _stats
+from dlpool import _arrays, _blocks, _exports, _jax, _opencl, _pickling, _share, _stats
 from dlpool._core import Buffer, Pool
 
 
@@ -48,6 +48,7 @@ _extend(
     __dlpack__=_exports.dlpack,
     __dlpack_device__=_exports.dlpack_device,
     __jax_array__=property(_jax.jax_array_protocol),
+    __reduce__=_pickling.by_value,
     __repr__=_describe_buffer,
     __setitem__=_arrays.write,
     locked=_exports.locked,

@@ -10,6 +10,7 @@ mod dlpack;
 mod dtype;
 mod errors;
 mod export;
+mod gather;
 mod hooks;
 mod inspect;
 mod interpreter;
@@ -34,6 +35,7 @@ mod _core {
         devices::{list_devices, set_device, settings, synchronize},
         errors::{DeviceError, InstallError, OutOfMemoryError},
         export::Export,
+        gather::{copy_part, gather},
         hooks::{check_xla_cpu, redirect_xla_cuda, serve_numpy, serve_xla, xla_has_asked},
         inspect::{add_site, forgotten_locks, list_blocks, reset},
         opencl::{Mapped, opencl_buffer, opencl_offloads, opencl_queue},

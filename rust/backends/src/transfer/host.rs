@@ -45,7 +45,7 @@ static THREADS: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, NonZeroUsize::get).min(4));
 
 /// Calls `work(offset, size)` for parts that cover `size` bytes.
-fn in_parts(size: usize, work: impl Fn(usize, usize) + Sync) {
+pub fn in_parts(size: usize, work: impl Fn(usize, usize) + Sync) {
     if size < 2 * BYTES_PER_THREAD || *THREADS == 1 {
         return work(0, size);
     }
