@@ -44,6 +44,7 @@ bench: develop $(VENV)/.has-bench ## Time dlpool beside its peers
 	$(BIN)/python benches/alloc.py
 	$(BIN)/python benches/opencl.py
 	$(BIN)/python benches/feed.py
+	$(BIN)/python benches/pipeline.py
 	$(BIN)/python benches/traces.py $(DATA)/traces
 	$(BIN)/python benches/long_traces.py
 	$(BIN)/python benches/manager.py
