@@ -131,3 +131,43 @@ fn a_dropped_pool_keeps_the_memory_of_a_locked_block() {
     eventually(|| mock.device().used() == PAGE);
     assert!(mock.device().has_memory_at(&(addr..addr + 100)));
 }
+
+#[test]
+fn a_dropped_pool_returns_later_what_it_could_not_return_at_once() {
+    let mock = Mock::new("second try", 64 * MIB, Kind::Host);
+    let pool = mock.pool(|_| {});
+    pool.release(alloc(&pool, 8 * MIB));
+    mock.device().faults = (0b11, false);
+    drop(pool);
+    eventually(|| mock.device().ranges.is_empty());
+}
+
+#[test]
+fn a_patient_request_takes_the_block_that_another_thread_releases() {
+    let pool = Mock::new("patient", 64 * MIB, Kind::Host).pool(|_| {});
+    let (request, long) = ((8 * MIB).into(), Duration::from_secs(3600));
+    assert!(pool.alloc_warm_within(request, long).is_none(), "nothing could be released");
+    let held = alloc(&pool, 8 * MIB);
+    assert!(pool.alloc_warm_within(request, Duration::from_millis(1)).is_none());
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| pool.alloc_warm_within(request, long));
+        thread::sleep(Duration::from_millis(20));
+        pool.release(held);
+        assert!(waiter.join().unwrap().is_some());
+    });
+}
+
+#[test]
+fn a_debug_pool_takes_exact_sizes_and_keeps_nothing() {
+    let mock = Mock::new("exact", 64 * MIB, Kind::Host);
+    let [debug, paged, segmented] = [(true, true), (false, true), (false, false)]
+        .map(|choice| mock.pool(|o| (o.debug, o.paging) = choice));
+    assert_eq!(
+        [&debug, &paged, &segmented].map(|pool| (pool.is_debug(), pool.is_paged())),
+        [(true, false), (false, true), (false, false)]
+    );
+    let hold = alloc(&debug, 1001);
+    assert_eq!((mock.device().used(), debug.wants_labels()), (1001, true));
+    debug.release(hold);
+    assert_eq!(mock.device().used(), 0);
+}

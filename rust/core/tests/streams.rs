@@ -97,3 +97,41 @@ fn a_host_that_outruns_its_copies_waits_rather_than_pin_without_bound() {
     assert_eq!(gpu.0.device().wide_events, 0);
     assert_eq!(gpu.1.stats().peak_reserved_bytes, 64 * MIB);
 }
+
+#[test]
+fn a_pinned_block_comes_back_as_soon_as_its_lasting_stream_has_finished() {
+    let gpu = Gpu::new("polled", Kind::Pinned);
+    gpu.0.device().is_quick = true;
+    let first = gpu.alloc(1000, 0);
+    let addr = first.addr();
+    gpu.1.release(first);
+    assert_eq!(gpu.1.alloc(1000, None).unwrap().hold.addr(), addr);
+    assert_eq!(gpu.events_wide_events_and_host_waits(), [1, 0, 0]);
+}
+
+#[test]
+fn shrinking_fences_only_as_widely_as_it_must() {
+    let shrink = |name, size: usize, id, limit, max_bytes| {
+        let gpu = Gpu::new(name, Kind::Gpu);
+        gpu.1.release(gpu.alloc(size, id));
+        gpu.1.configure(|settings| (settings.limit, settings.max_bytes) = (limit, max_bytes));
+        let [_, wide, waits] = gpu.events_wide_events_and_host_waits();
+        (gpu.1.stats().reserved_bytes / MIB, wide, waits)
+    };
+    assert_eq!(shrink("enough room", 8 * MIB, 0, None, 8 * MIB), (8, 0, 0));
+    assert_eq!(shrink("a plain event", 8 * MIB, 0, None, 4 * MIB), (4, 0, 1));
+    assert_eq!(shrink("not worth it", 8 * MIB, 7, Some(8 * MIB), 0), (8, 0, 0));
+    assert_eq!(shrink("worth it", 64 * MIB, 7, None, 0), (0, 1, 1));
+    assert_eq!(shrink("a hard limit", 8 * MIB, 7, Some(4 * MIB), 8 * MIB), (4, 1, 1));
+}
+
+#[test]
+fn a_cache_whose_fence_was_spent_on_waiting_blocks_can_still_be_collected() {
+    let gpu = Gpu::new("spent", Kind::Gpu);
+    let holds = [8 * MIB, 64 * MIB].map(|size| gpu.alloc(size, 0));
+    gpu.1.add_use(&holds[1], &stream(1)).unwrap();
+    holds.into_iter().for_each(|hold| drop(gpu.1.release(hold)));
+    let hold = gpu.1.alloc(16 * MIB, None).unwrap().hold;
+    assert_eq!(gpu.1.collect().unwrap(), 56 * MIB);
+    gpu.1.release(hold);
+}

@@ -41,21 +41,22 @@ impl Pool {
     /// Like `alloc_warm`, but gives other threads some time to release a block that fits.
     pub fn alloc_warm_within(&self, request: Request, patience: Duration) -> Option<Hold> {
         let start = Instant::now();
-        while self.stats().lock_bytes >= request.nbytes
-            && let Some(left) = patience.checked_sub(start.elapsed())
-        {
-            let found = self.awaiting_release(|| {
-                let found = self.alloc_warm(request, None);
-                if found.is_none() {
-                    thread::park_timeout(left);
+        loop {
+            let outcome = self.awaiting_release(|| {
+                // Asked first: a release between the two looks must not be missed by both.
+                let may_come = self.stats().lock_bytes >= request.nbytes;
+                match (self.alloc_warm(request, None), patience.checked_sub(start.elapsed())) {
+                    (None, Some(left)) if may_come => {
+                        thread::park_timeout(left);
+                        None
+                    }
+                    (found, _) => Some(found),
                 }
-                found
             });
-            if found.is_some() {
+            if let Some(found) = outcome {
                 return found;
             }
         }
-        None
     }
 
     /// Runs `work`, in which a release unparks this thread, even one that comes before it parks.

@@ -198,10 +198,10 @@ impl Backend for Mock {
         Ok(Some(Arc::new(MockEvent(self.clone(), device.streams.snapshot(stream.id)))))
     }
 
-    fn record_all(&self, _streams: &[Stream]) -> Result<Arc<dyn Event>, NativeError> {
+    fn record_all(&self, streams: &[Stream]) -> Result<Arc<dyn Event>, NativeError> {
         let mut device = self.call(0)?;
         device.wide_events += 1;
-        Ok(Arc::new(MockEvent(self.clone(), device.streams.snapshot_all())))
+        Ok(Arc::new(MockEvent(self.clone(), device.streams.snapshot_devices(streams))))
     }
 }
 

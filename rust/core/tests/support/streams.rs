@@ -10,9 +10,14 @@ use super::overlap;
 /// For each stream, how much of its work is known to have finished.
 pub type Clock = BTreeMap<u64, u64>;
 
-/// Streams 0 and 1 are lasting.
+/// Streams 0 and 1 are lasting. Those with an odd id above that belong to another device.
 pub fn stream(id: u64) -> Stream {
-    Stream { id, handle: 0x1000 + id as usize, device: 0, lasting: id < 2 }
+    Stream {
+        id,
+        handle: 0x1000 + id as usize,
+        device: u32::from(id > 1 && id % 2 == 1),
+        lasting: id < 2,
+    }
 }
 
 #[derive(Default)]
@@ -39,8 +44,13 @@ impl Streams {
         self.clocks.get(&Some(stream)).cloned().unwrap_or_default()
     }
 
-    pub fn snapshot_all(&self) -> Clock {
-        self.work.iter().map(|&(_, stream, time)| (stream, time)).collect()
+    /// The work of the pool's own device and of those of `named`; with an unknown one, all work.
+    pub fn snapshot_devices(&self, named: &[Stream]) -> Clock {
+        let covers = |device| {
+            device == 0 || named.iter().any(|s| s.device == device || *s == Stream::UNKNOWN)
+        };
+        let work = self.work.iter().filter(|&&(_, id, _)| covers(stream(id).device));
+        work.map(|&(_, stream, time)| (stream, time)).collect()
     }
 
     pub fn wait(&mut self, waiter: Option<u64>, clock: &Clock) {
