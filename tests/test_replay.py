@@ -156,6 +156,7 @@ SAVED = {
     "no empty cells at the end": lambda text: text.replace(",,,\n", "\n"),
     "more empty cells at the end": lambda text: text.replace("\n", ",,\n"),
     "sizes as floats": lambda text: text.replace(",1000,", ",1000.0,"),
+    "sizes with two decimals": lambda text: text.replace(",", ";").replace(";1000;", ";1000,00;"),
     "all at once": lambda text: (
         "\ufeffMy run;;\r\n\r\n" + text.title().replace(",", ";").replace("\n", "\r\n")
     ),
@@ -296,6 +297,21 @@ def test_no_control_character_reaches_the_terminal(replay):
         printed = "".join(replay(*args)[1:])
         assert "2J" in printed
         assert printed.replace("\n", "").isprintable()
+
+
+def test_neither_an_ascii_locale_nor_a_reader_that_has_left_changes_the_exit_status(tmp_path):
+    (tmp_path / "é.csv").write_text(SIMPLE, encoding="utf-8")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as unread:
+        done = subprocess.run(
+            [sys.executable, "-m", "dlpool", "replay", tmp_path / "é.csv"],
+            env={**os.environ, "PYTHONIOENCODING": "ascii"},
+            stdout=unread,
+            stderr=subprocess.PIPE,
+            check=False,
+        )
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_long_work_shows_a_bar_on_a_terminal_and_stops_at_ctrl_c():

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dlpool._core import size_text
-from dlpool._traces import printable, read, warn_if_cut_off, working
+from dlpool._traces import read, say, warn_if_cut_off, working
 
 
 def replay(path: Path, limit: int | None, paging: bool | None, exact: bool, as_json: bool) -> bool:
@@ -17,7 +17,7 @@ def replay(path: Path, limit: int | None, paging: bool | None, exact: bool, as_j
     about, pools = outcome["trace"], outcome["pools"]
     warn_if_cut_off(path, about)
     if as_json:
-        print(json.dumps(outcome, indent=2))
+        say(*json.dumps(outcome, indent=2).splitlines())
     else:
         duration = f" in {about['seconds']:,.3f} s" if about["seconds"] else ""
         lines = [f"{path}: {about['events']:,} events{duration}"]
@@ -25,7 +25,7 @@ def replay(path: Path, limit: int | None, paging: bool | None, exact: bool, as_j
             lines += ["", _title(pool), *(f"  {name:<18}{text}" for name, text in _rows(pool))]
         if not outcome["exact"]:
             lines += ["", "The trace is long, so the search stopped within 1%. --exact goes on."]
-        print(*map(printable, lines), sep="\n")
+        say(*lines)
     return not any(pool["limited"] and pool["limited"]["failure"] for pool in pools)
 
 

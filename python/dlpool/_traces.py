@@ -1,5 +1,6 @@
 """What `dlpool replay` and `dlpool report` share: reading a trace, and the terminal."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +15,22 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def refuse(message: str) -> NoReturn:
+def say(*lines: str) -> None:
+    """Prints in any locale. A reader that has left, as `head` does, changes no exit status."""
+    encoding = sys.stdout.encoding or "utf-8"
+    text = "\n".join(map(printable, lines)).encode(encoding, "backslashreplace").decode(encoding)
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # Python flushes once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def warn(message: str) -> None:
     print(f"dlpool: {printable(message)}", file=sys.stderr)
+
+
+def refuse(message: str) -> NoReturn:
+    warn(message)
     sys.exit(2)
 
 
@@ -37,5 +52,4 @@ def read(path: Path) -> Trace:
 
 def warn_if_cut_off(path: Path, about: dict[str, Any]) -> None:
     if about["cut_off"]:
-        message = f"{path} is cut off: {about['cut_off']}. This covers what is there."
-        print(f"dlpool: {printable(message)}", file=sys.stderr)
+        warn(f"{path} is cut off: {about['cut_off']}. This covers what is there.")

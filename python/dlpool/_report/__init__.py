@@ -7,7 +7,7 @@ from pathlib import Path
 from string import Template
 
 from dlpool._core import size_text
-from dlpool._traces import printable, read, refuse, warn_if_cut_off, working
+from dlpool._traces import printable, read, refuse, say, warn_if_cut_off, working
 
 
 def report(path: Path, output: Path | None) -> None:
@@ -32,10 +32,10 @@ def report(path: Path, output: Path | None) -> None:
     )
     with working(output):
         output.write_text(page, encoding="utf-8")
-    print(printable(f"Wrote {output}"))
+    say(f"Wrote {output}")
     for nbytes, blocks, site in figures["never_released"]:
         held = f"{size_text(nbytes)} in {blocks:,} block{'s' * (blocks != 1)}"
-        print(printable(f"Never released: {held} from {site or 'no known line'}"))
+        say(f"Never released: {held} from {site or 'no known line'}")
 
 
 def _part(name: str) -> str:

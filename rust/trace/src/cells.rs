@@ -50,7 +50,9 @@ impl Row<'_> {
 
     pub fn bytes(&self) -> Result<usize, String> {
         let cell = self.word(Column::Bytes);
-        let digits = utf8(cell.strip_suffix(b".0").unwrap_or(cell))?;
+        // Three zeros could be a thousand.
+        let whole = [".0", ",0", ".00", ",00"].iter().find_map(|z| cell.strip_suffix(z.as_bytes()));
+        let digits = utf8(whole.unwrap_or(cell))?;
         digits.parse().map_err(|_| {
             let cause = match cell {
                 [] => "is missing",
