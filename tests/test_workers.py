@@ -32,7 +32,7 @@ def test_a_pickle_holds_the_contents_of_that_moment(pool, shape, dtype):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_worker_that_has_returned_keeps_its_batches_until_they_are_read(method):
     script = f"""
-        import multiprocessing, dlpool, workers
+        import multiprocessing, workers
         context = multiprocessing.get_context({method!r})
         queue, sent = context.Queue(), context.Event()
         worker = context.Process(target=workers.produce, args=(queue, sent))
@@ -43,9 +43,8 @@ def test_a_worker_that_has_returned_keeps_its_batches_until_they_are_read(method
         worker.join()
         x = batches[0]["x"]
         print(worker.exitcode, workers.check(batches), workers.is_mapped(x), x.is_frozen)
-        print(dlpool.device_put(x).unsafe_buffer_pointer() == x.ptr)
     """
-    assert run(script).splitlines() == [f"0 {list(range(8))} True True", "True"]
+    assert run(script) == f"0 {list(range(8))} True True"
 
 
 def test_a_worker_that_has_cancelled_its_queue_does_not_wait_for_a_reader():
@@ -61,13 +60,85 @@ def test_a_worker_that_has_cancelled_its_queue_does_not_wait_for_a_reader():
     assert run(script) == "0"
 
 
-def test_a_pool_that_replaces_its_workers_loses_no_batch():
+def test_a_worker_stays_for_one_queue_although_it_has_cancelled_another():
     script = """
-        import multiprocessing, jax, workers
-        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
-            print(workers.check(pool.imap(workers.batch, range(0, 12, 2))))
+        import multiprocessing, workers
+        context = multiprocessing.get_context("fork")
+        queue, log, sent = context.Queue(), context.Queue(), context.Event()
+
+        def work():
+            log.cancel_join_thread()
+            workers.produce(queue, sent)
+
+        worker = context.Process(target=work)
+        worker.start()
+        sent.wait()
+        worker.join(0.3)
+        print(workers.check(queue.get() for _ in range(4)))
     """
-    assert run(script) == str(list(range(12)))
+    assert run(script) == str(list(range(8)))
+
+
+def test_a_worker_does_not_stay_for_a_batch_in_a_result_that_could_not_be_pickled():
+    script = """
+        import concurrent.futures, multiprocessing, workers
+
+        def work():
+            return workers.batch(0), (line for line in [])
+
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            print(pool.submit(work).exception())
+    """
+    assert run(script) == "cannot pickle 'generator' object"
+
+
+@pytest.mark.parametrize("duplex", [False, True])
+def test_a_pipe_holds_its_worker_back_and_closing_it_lets_the_worker_go(duplex):
+    script = f"""
+        import contextlib, multiprocessing, workers
+        context = multiprocessing.get_context("fork")
+        (ours, theirs), sent = context.Pipe({duplex}), context.Value("i")
+
+        def work():
+            ours.close()
+            with contextlib.suppress(ConnectionError):
+                while True:
+                    theirs.send(workers.batch(0))
+                    sent.value += 1
+
+        worker = context.Process(target=work)
+        worker.start()
+        print(workers.is_mapped(ours.recv()["x"]))
+        worker.join(0.3)
+        ours.close()
+        worker.join()
+        print(worker.exitcode, sent.value < 20)
+    """
+    assert run(script).splitlines() == ["True", "0 True"]
+
+
+def test_a_shared_buffer_goes_by_handle_if_multiprocessing_is_imported_after_dlpool():
+    script = """
+        import sys, dlpool, workers
+        assert "multiprocessing" not in sys.modules
+        import multiprocessing
+        ours, theirs = multiprocessing.Pipe()
+        for _ in range(2):
+            ours.send(dlpool.zeros(workers.SIZE, "int32", device="host", shared=True))
+            print(workers.is_mapped(theirs.recv()))
+    """
+    assert run(script).split() == ["True"] * 2
+
+
+def test_a_pool_that_replaces_its_workers_loses_no_batch_and_jax_reads_them_in_place():
+    script = """
+        import multiprocessing, dlpool, jax, workers
+        with multiprocessing.get_context("fork").Pool(2, maxtasksperchild=1) as pool:
+            batches = list(pool.imap(workers.stacked, range(0, 12, 2)))
+        x = batches[0]["x"]
+        print(workers.check(batches), dlpool.device_put(x).unsafe_buffer_pointer() == x.ptr)
+    """
+    assert run(script) == f"{list(range(12))} True"
 
 
 def test_any_host_buffer_from_a_worker_arrives_frozen_as_it_was_when_sent():

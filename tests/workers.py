@@ -37,7 +37,16 @@ def is_mapped(buf):
 
 
 def batch(start):
-    return dlpool.stack([Samples()[index] for index in (start, start + 1)])
+    """What `stack` would return, without the time that it takes to import JAX."""
+    labels = [start, start + 1]
+    x = np.stack([Samples()[index]["x"] for index in labels])
+    return {"x": dlpool.asarray(x, device="host", shared=True), "label": np.array(labels)}
+
+
+def stacked(start):
+    buffers = dlpool.stack([Samples()[index] for index in (start, start + 1)])
+    assert (buffers["x"].is_shared, buffers["label"].is_shared) == (True, False)
+    return buffers
 
 
 def produce(queue, sent, cancel=False):
