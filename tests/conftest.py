@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import gpu
@@ -6,6 +7,9 @@ import pytest
 import standin
 
 import dlpool
+
+# A shell starts a background job with Ctrl-C ignored, and children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 OPENCL = pytest.param("opencl", marks=opencl.needed)
 DEVICES = [

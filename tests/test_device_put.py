@@ -1,5 +1,6 @@
 """`device_put` on one CPU device. It also runs the tests that need four, and two processes."""
 
+import copy
 import socket
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -110,6 +111,26 @@ def test_a_leaf_that_is_no_array_is_named_and_nothing_is_frozen(host, leaf, erro
     with pytest.raises(error, match=r"^batch\['b'\]\[1\]: "):
         dlpool.device_put({"a": buf, "b": [1, leaf, 2]})
     assert not buf.is_frozen
+
+
+@pytest.mark.parametrize("call", [dlpool.device_put, lambda tree: dlpool.stack([tree])])
+@pytest.mark.parametrize("error", [RuntimeError("it requires grad"), OSError(5, "cannot read")])
+def test_a_leafs_own_error_keeps_its_type_and_gains_the_path(call, error):
+    class Lazy:
+        def __array__(self, *args, **keywords):
+            raise copy.copy(error)
+
+    with pytest.raises(type(error), match=r"(batch|sample)\['b'\]") as caught:
+        call({"a": 1, "b": Lazy()})
+    assert str(error) in str(caught.value)
+
+
+@pytest.mark.parametrize("source", [lambda buf: buf, np.asarray])
+def test_donating_a_leaf_that_is_in_the_tree_twice_changes_neither_its_twin_nor_its_source(source):
+    buf = dlpool.zeros(MIB, "int8", device="host")
+    first, second = dlpool.device_put([source(buf)] * 2)
+    assert jax.jit(lambda x: x + 1, donate_argnums=0)(first).all()
+    assert (second.any(), buf.numpy().any()) == (False, False)
 
 
 def test_a_released_buffer_is_named(host):

@@ -5,6 +5,7 @@ import itertools
 import signal
 import sys
 import threading
+import time
 import traceback
 
 import jax
@@ -95,6 +96,7 @@ def test_ctrl_c_interrupts_the_wait_for_a_stuck_loader_and_stops_the_thread():
 
     def stuck():
         eventually(lambda: sys._current_frames()[main].f_code.co_name == "__next__")
+        time.sleep(0.05)  # Python misses a signal that comes just before a lock's wait begins.
         signal.pthread_kill(main, signal.SIGINT)
         unstick.wait()
         yield from endless(log)
@@ -117,6 +119,19 @@ def test_batches_can_be_donated():
     step = jax.jit(lambda x: x + 1, donate_argnums=0)
     results = [step(x) for x in dlpool.prefetch(itertools.islice(endless([]), 20))]
     assert [np.unique(result).tolist() for result in results] == [[i + 1] for i in range(20)]
+
+
+def test_it_works_without_jit_and_after_the_main_thread_has_returned():
+    script = """
+        import threading, jax, numpy as np, dlpool
+
+        def train():
+            threading.main_thread().join()
+            print(sum(int(batch[0]) for batch in dlpool.prefetch([np.ones(1 << 18)] * 5)))
+
+        threading.Thread(target=train).start()
+    """
+    assert run(script, JAX_DISABLE_JIT="1") == "5"
 
 
 def test_bad_arguments_are_refused_at_the_call():

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from dlpool._arrays import check_readable, download, is_cuda_array
+from dlpool._arrays import check_readable, download, is_cuda_array, on_gpu
 from dlpool._core import Buffer, Pool, device_name
 from dlpool._exports import CPU, dlpack_device, duplicate, export_to
 from dlpool._shared import get_pool
@@ -45,10 +45,6 @@ class _Handoff:
         return export_to(self.buf, stream).capsule(dlpack_device(self.buf), None)
 
 
-def is_cuda(buf: Buffer) -> bool:
-    return buf.device.startswith("cuda")
-
-
 def on_host(buf: Buffer) -> Buffer:
     """Returns the buffer itself if the host can address it, and else a copy."""
     return buf if buf.device in HOST_VISIBLE else get_pool("host").asarray(buf, tag=buf.tag)
@@ -76,13 +72,13 @@ def to_jax(
             f"JAX would narrow {self.dtype} values, because jax_enable_x64 is off. Use a 32-bit "
             'dtype, or call jax.config.update("jax_enable_x64", True).'
         )
-    if not is_cuda(self) and self.device not in HOST_VISIBLE:
+    if not on_gpu(self) and self.device not in HOST_VISIBLE:
         if copy is False:
             raise BufferError(f"a buffer on {self.device} cannot reach JAX without a copy")
         return to_jax(on_host(self), device)
-    target: Any = None if device is None and not is_cuda(self) else _target(self, device, copy)
+    target: Any = None if device is None and not on_gpu(self) else _target(self, device, copy)
     check_readable(self)
-    if pool_name(target) not in (None, self.device if is_cuda(self) else "host"):
+    if pool_name(target) not in (None, self.device if on_gpu(self) else "host"):
         return to_jax(get_pool(target).asarray(self, tag=self.tag), target)
     was_frozen = self.is_frozen
     source = frozen(self, copy)
@@ -99,7 +95,7 @@ def _share(buf: Buffer, target: Any) -> jax.Array:
     import jax
 
     array: jax.Array
-    if is_cuda(buf):
+    if on_gpu(buf):
         array = import_cuda(buf)
         if not isinstance(target, jax.Device):
             array = jax.device_put(array, target)
@@ -122,7 +118,7 @@ def import_cuda(buf: Buffer) -> jax.Array:
 def jax_array_protocol(self: Buffer) -> Callable[[], jax.Array]:
     """Makes `jnp.asarray` copy a GPU buffer. Through `__cuda_array_interface__`, JAX would use the
     memory without keeping anything alive."""
-    if not is_cuda(self):
+    if not on_gpu(self):
         raise AttributeError("__jax_array__")
     return lambda: to_jax(self, copy=True)
 
@@ -141,7 +137,7 @@ def _target(buf: Buffer, device: object, copy: bool | None) -> Any:
     """Finds all that is wrong with a placement before the buffer is frozen."""
     import jax
 
-    home = jax_device(buf.device) if is_cuda(buf) else None
+    home = jax_device(buf.device) if on_gpu(buf) else None
     target: Any = home if device is None else device
     if isinstance(target, str):
         target = jax_device(target)

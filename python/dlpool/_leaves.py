@@ -7,17 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-BAD_LEAF = (BufferError, OverflowError, TypeError, ValueError)
-
 
 def path_of(tree: Any, position: int) -> str:
     """The path of a leaf, such as `['image'][0]`. It is empty if the tree is that leaf."""
     return jax.tree_util.keystr(jax.tree.leaves_with_path(tree)[position][0])
 
 
-def about(name: str, error: Exception) -> Exception:
-    """The same kind of error, led by the name of the leaf that caused it."""
-    return next(kind for kind in BAD_LEAF if isinstance(error, kind))(f"{name}: {error}")
+def blame(name: str, error: Exception) -> None:
+    """Puts the name of the leaf that caused an error before its message, or else in a note."""
+    if error.args == (str(error),):
+        error.args = (f"{name}: {error}",)
+    if not str(error).startswith(name):
+        error.add_note(f"It came from {name}.")
 
 
 def as_numpy(leaf: Any) -> np.ndarray[Any, Any]:

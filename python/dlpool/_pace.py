@@ -7,7 +7,8 @@ Waiting for that, and not for memory, means that no batch which the user keeps c
 from __future__ import annotations
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from threading import Thread
 from typing import Any
 
 import jax
@@ -23,17 +24,28 @@ MARKER_BYTES = 256 << 10
 def marker(devices: tuple[Any, ...]) -> Callable[[], Any]:
     """Returns a function that dispatches a tiny computation on these devices."""
 
-    def build() -> Callable[[], Any]:
-        mesh = jax.sharding.Mesh(devices, "devices")
-        everywhere = jax.NamedSharding(mesh, jax.P())  # type: ignore[no-untyped-call]
-        x = jax.device_put(np.float32(0), everywhere if len(devices) > 1 else devices[0])
-        compiled = jax.jit(lambda x: x + x).lower(x).compile()
-        compiled(x)  # The first call loads the kernel, which may wait for the device.
-        return lambda: compiled(x)
+    built: Future[Callable[[], Any]] = Future()
 
-    # A new thread has none of the caller's trace, mesh or other settings.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(build).result()
+    def build() -> None:
+        try:
+            built.set_result(_compile_marker(devices))
+        except BaseException as error:
+            built.set_exception(error)
+
+    # A new thread has none of the caller's trace, mesh or other settings. An executor would refuse
+    # the work once the main thread has returned.
+    Thread(target=build).start()
+    return built.result()
+
+
+@jax.disable_jit(False)
+def _compile_marker(devices: tuple[Any, ...]) -> Callable[[], Any]:
+    mesh = jax.sharding.Mesh(devices, "devices")
+    everywhere = jax.NamedSharding(mesh, jax.P())  # type: ignore[no-untyped-call]
+    x = jax.device_put(np.float32(0), everywhere if len(devices) > 1 else devices[0])
+    compiled = jax.jit(lambda x: x + x).lower(x).compile()
+    compiled(x)  # The first call loads the kernel, which may wait for the device.
+    return jax.disable_jit(False)(lambda: compiled(x))
 
 
 class Pace:

@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from dlpool import _core
-from dlpool._arrays import check_readable, lend
+from dlpool._arrays import check_readable, lend, on_gpu
 from dlpool._core import Buffer, OutOfMemoryError
-from dlpool._jax import frozen, import_cuda, is_cuda, on_host, pool_name
+from dlpool._exports import duplicate
+from dlpool._jax import frozen, import_cuda, on_host, pool_name
 from dlpool._jax_cuda import upload_stream
-from dlpool._leaves import BAD_LEAF, about, as_numpy, path_of
+from dlpool._leaves import as_numpy, blame, path_of
 from dlpool._placement import Part, Placement, Target, explicit_device_put_scope, target_for
 from dlpool._shared import get_pool
 
@@ -34,12 +35,13 @@ def put(tree: Any, device: Any, local: bool) -> Any:
     targets = _targets(device, tree, local, len(leaves))
     placements: dict[int, Placement] = {}
     others: list[int] = []
+    seen: set[int] = set()
     at = 0
     try:
-        # What can be refused comes first, so that bad input freezes no buffer.
+        # What can be refused comes first, so that bad input freezes no other buffer.
         for at, leaf in enumerate(leaves):
             if type(leaf) is not np.ndarray:
-                leaf = leaves[at] = _source(leaf)
+                leaf = leaves[at] = _source(leaf, seen)
             is_ours = type(leaf) is np.ndarray or isinstance(leaf, Buffer)
             if is_ours and (placement := targets[at].placement(leaf.shape, leaf.dtype)):
                 placements[at] = placement
@@ -48,17 +50,18 @@ def put(tree: Any, device: Any, local: bool) -> Any:
         if others:
             try:
                 arrays = _through_jax([leaves[i] for i in others], [targets[i] for i in others])
-            except BAD_LEAF:
-                for at in others:  # JAX does not say which leaf it was.
-                    _through_jax([leaves[at]], [targets[at]])
-                raise
+            except Exception:  # JAX does not say which leaf it was.
+                arrays = []
+            for at in others[len(arrays) :]:
+                arrays += _through_jax([leaves[at]], [targets[at]])
             for at, array in zip(others, arrays, strict=True):
                 leaves[at] = array
         with explicit_device_put_scope():
             for at, placement in placements.items():
                 leaves[at] = _place(leaves[at], placement)
-    except BAD_LEAF as error:
-        raise about(f"batch{path_of(tree, at)}", error) from None
+    except Exception as error:
+        blame(f"batch{path_of(tree, at)}", error)
+        raise
     return jax.tree_util.tree_unflatten(structure, leaves)
 
 
@@ -78,10 +81,14 @@ def _targets(device: Any, tree: Any, local: bool, count: int) -> list[Target]:
     return targets
 
 
-def _source(leaf: Any) -> Any:
+def _source(leaf: Any, seen: set[int]) -> Any:
     """Makes a NumPy array of any array that is neither a buffer nor JAX's own."""
     if isinstance(leaf, Buffer):
         check_readable(leaf)
+        if id(leaf) in seen:  # Donating one of two arrays on its memory would change the other.
+            return duplicate(leaf)
+        if on_gpu(leaf):
+            seen.add(id(leaf))
     elif hasattr(leaf, "__array__") and not _is_jaxs(leaf):
         return as_numpy(leaf)
     return leaf
@@ -123,7 +130,7 @@ def _frozen_view(buf: Buffer) -> Array:
 
 def _place(source: Array | Buffer, placement: Placement) -> Any:
     global _retry_at
-    from_cuda = isinstance(source, Buffer) and is_cuda(source)
+    from_cuda = isinstance(source, Buffer) and on_gpu(source)
     if placement.on_cuda and (from_cuda or placement.part_bytes >= UPLOAD_BYTES):
         try:
             if from_cuda or monotonic() >= _retry_at:
@@ -157,7 +164,7 @@ def _upload(source: Array | Buffer, placement: Placement) -> list[jax.Array]:
         if [pool_name(device) for device in placement.devices] == [source.device]:
             return [import_cuda(frozen(source, None))]
         if all(part.start is not None for part in placement.parts):
-            source = source if is_cuda(source) else on_host(source)
+            source = source if on_gpu(source) else on_host(source)
             return [
                 a for part in placement.parts for a in _send(source, part.start, part, placement)
             ]

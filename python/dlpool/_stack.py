@@ -27,7 +27,7 @@ def stack(samples: Iterable[Any], *, device: _Device = "host") -> Any:
     """
     from jax.tree_util import tree_flatten
 
-    from dlpool._leaves import BAD_LEAF, about, path_of
+    from dlpool._leaves import blame, path_of
 
     samples, pool = list(samples), get_pool(device)
     if not samples:
@@ -39,10 +39,10 @@ def stack(samples: Iterable[Any], *, device: _Device = "host") -> Any:
     try:
         for column in zip(*rows, strict=True):
             buffers.append(_stack(column, pool))
-    except BAD_LEAF as error:
-        name = f"sample{path_of(samples[0], len(buffers))}"
+    except Exception as error:
+        blame(f"sample{path_of(samples[0], len(buffers))}", error)
         buffers.clear()
-        raise about(name, error) from None
+        raise
     return structures[0].unflatten(buffers)
 
 

@@ -85,6 +85,12 @@ def test_a_buffer_on_the_gpu_is_shared():
     assert (array.unsafe_buffer_pointer(), array.committed) == (buf.ptr, False)
 
 
+def test_a_buffer_that_is_in_the_tree_twice_gives_arrays_that_can_each_be_donated():
+    arrays = dlpool.device_put([dlpool.asarray(DATA, device="cuda:0")] * 3)
+    assert len({array.unsafe_buffer_pointer() for array in arrays}) == 3
+    assert all(np.array_equal(array, DATA) for array in arrays)
+
+
 def test_a_batch_goes_to_jaxs_own_memory_if_the_pool_has_no_room(monkeypatch):
     monkeypatch.setattr("dlpool._put._retry_at", 0.0)
     pool, data = dlpool.get_pool("cuda:0"), np.tile(DATA, 4)
@@ -124,7 +130,11 @@ def test_uploads_overlap_with_the_loader_but_do_not_pile_up_behind_a_slow_link()
     assert [np.array_equal(batch, DATA) for batch in batches] == [True] * 8
 
 
-@pytest.mark.parametrize(("name", "count"), [("rows", 10_000), ("default", 1000)])
+# The full run goes where a race is likeliest: to a real GPU, and to the plugin that deletes early.
+LONG = 10_000 if cuda_plugin.DELETES_EARLY or not gpu.STAND_IN else 1000
+
+
+@pytest.mark.parametrize(("name", "count"), [("rows", LONG), ("default", 1000)])
 def test_ragged_batches_are_right_and_memory_stays_flat(name, count):
     count, most_rows = count // 50 if gpu.SANITIZED else count, 2048
     pools, reserved = [dlpool.get_pool(device) for device in ("pinned", "cuda:0", "host")], {}
