@@ -61,8 +61,8 @@ def delete(managed):
     managed.deleter(ctypes.addressof(managed))
 
 
-def delete_on_a_native_thread(managed):
+def delete_on_a_native_thread(managed, wait=True):
     libc, thread = ctypes.CDLL(None), c_void_p()
     address = c_void_p(ctypes.addressof(managed))
     assert libc.pthread_create(ctypes.byref(thread), None, managed.deleter, address) == 0
-    assert libc.pthread_join(thread, None) == 0
+    assert (libc.pthread_join(thread, None) if wait else libc.pthread_detach(thread)) == 0

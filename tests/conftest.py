@@ -23,6 +23,7 @@ DEVICES = [
 def pytest_addoption(parser):
     parser.addoption("--data", type=Path, help="the folder with arrayfire/counters.csv")
     parser.addoption("--operations", type=int, default=100_000, help="the length of the stress run")
+    parser.addoption("--examples", type=int, default=25, help="the tries for each argument")
 
 
 @pytest.fixture

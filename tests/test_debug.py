@@ -56,6 +56,14 @@ def test_an_error_carries_its_figures_and_names_the_lines():
     }
 
 
+def test_the_figures_are_true_for_a_request_that_could_never_fit(pool):
+    _export = pool.alloc(MIB, tag="batch")._export(False)
+    with pytest.raises(dlpool.OutOfMemoryError) as raised:
+        pool.alloc(pool.memory_size + 1)
+    error = raised.value
+    assert (error.exported_bytes, [row.tag for row in error.largest]) == (MIB, ["batch"])
+
+
 @pytest.mark.parametrize(("setting", "count"), [("1", 1), (None, 0)])
 def test_locks_that_were_never_released_are_listed_at_exit(setting, count):
     script = """

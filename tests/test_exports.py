@@ -116,6 +116,14 @@ def test_dlpack_refuses_what_it_cannot_do(host):
     assert not hasattr(buf, "__cuda_array_interface__")
 
 
+def test_an_array_over_a_frozen_buffer_keeps_its_block(host):
+    buf = host.alloc(100)
+    buf._freeze()
+    _array = np.ndarray(buf.shape, buf.dtype, buffer=buf)
+    buf.release()
+    assert host.stats().lock_buffers == 1
+
+
 def test_exports_of_a_frozen_buffer_are_read_only_or_copies(host):
     buf = host.asarray(sample(5))
     buf.to_jax()

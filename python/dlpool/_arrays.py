@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 from math import prod
-from threading import Lock
 from typing import TYPE_CHECKING, Any
 
-from dlpool import _core, _opencl
+from dlpool import _args, _core, _opencl
 from dlpool._core import Buffer, Export, Pool
+from dlpool._locks import lock_for
 from dlpool._shared import get_pool
 
 if TYPE_CHECKING:
@@ -21,9 +21,6 @@ DLPACK_CUDA = 2
 DEFAULT_STREAM = 1
 # Smaller downloads land in ordinary arrays, which need no fence before their memory is reused.
 PINNED_DOWNLOAD_BYTES = 1 << 20
-
-# A scattered write to a GPU reads, changes and writes back, which must not undo another thread's.
-_partial_write = Lock()
 
 
 def on_gpu(buf: Buffer) -> bool:
@@ -92,6 +89,7 @@ def to_array(
 ) -> NDArray[Any]:
     import numpy as np
 
+    copy = _args.choice("copy", copy)
     if copy is False and not is_addressable(self):
         raise ValueError(f"a buffer on {self.device} cannot become a NumPy array without a copy")
     return np.array(numpy(self), dtype, copy=copy)
@@ -150,7 +148,8 @@ def _write_staged(buf: Buffer, key: Any, value: Any) -> None:
     with staging_pool(buf).empty(shape, buf.dtype) as staged:
         if run:
             staged[...] = value
-        with _partial_write:
+        # A scattered write reads, changes and writes back, which must not undo another thread's.
+        with lock_for("partial writes"):
             if not run:
                 staged[...] = buf
                 staged[key] = value

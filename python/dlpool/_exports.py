@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dlpool import _jax_cuda
+from dlpool import _args, _jax_cuda
 from dlpool._arrays import (
     DEFAULT_STREAM,
     DLPACK_CUDA,
@@ -45,14 +45,22 @@ def dlpack(
     stream has finished with it. The capsule of a frozen buffer is read-only, or a copy if it has
     no version to say so.
     """
+    stream = None if stream is None else _args.integer("stream", stream)
+    copy = _args.choice("copy", copy)
     if stream == 0 or (self.stream is None and stream not in (None, -1)):
         raise ValueError(f"DLPack does not allow stream={stream} for a buffer on {self.device}")
     check_readable(self)
-    versioned = max_version is not None and max_version[0] >= 1
+    versioned = max_version is not None and _args.pair("max_version", max_version)[0] >= 1
     own = dlpack_device(self)
-    device = own if dl_device is None else (int(dl_device[0]), int(dl_device[1]))
+    device = own if dl_device is None else _args.pair("dl_device", dl_device)
     if device not in (own, CPU, CUDA_HOST if self.device == "pinned" else CPU):
         raise BufferError(f"cannot export a buffer on {self.device} to DLPack device {device}")
+
+    if device[0] == DLPACK_OPENCL:
+        raise BufferError(
+            f"a buffer on {self.device} has no capsule of its own: use to_pyopencl(), or ask for a "
+            'copy on the CPU, as with np.from_dlpack(buf, device="cpu")'
+        )
 
     downloads = device == CPU != own
     if copy is False and downloads:
@@ -119,7 +127,5 @@ def locked(self: Buffer) -> Iterator[int]:
     try:
         yield ptr
     finally:
-        try:
-            hold.close_scope()
-        finally:
-            del hold
+        hold.close_scope()
+        del hold

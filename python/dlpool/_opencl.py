@@ -42,6 +42,8 @@ def allocate(self: Pool, nbytes: int) -> pyopencl.Buffer | None:
 
     The block is reused once that is gone and the commands that use it have finished, on any queue.
     """
+    if not self.device.startswith("opencl:"):
+        raise TypeError(f"a pool on {self.device} has no OpenCL memory for pyopencl: use alloc()")
     return opencl_buffer(self.alloc(nbytes), None)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dlpool import _core
+from dlpool import _args, _core
 from dlpool._arrays import check_readable
 from dlpool._core import Buffer
 from dlpool._core import unclaimed as unclaimed
@@ -49,7 +49,7 @@ def open(handle: Handle) -> Buffer:
         PermissionError: That process is another user's.
     """
     if not isinstance(handle, Handle):
-        raise TypeError(f"handle must come from Buffer.share(), not be {type(handle).__name__}")
+        raise _args.wrong_type("handle", "one from Buffer.share()", handle)
     if 0 in handle.shape:
         return get_pool(handle.device).empty(handle.shape, handle.dtype)
     return _core.open_shared(handle.key, handle.shape, handle.dtype, get_pool)

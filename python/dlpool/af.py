@@ -6,15 +6,14 @@ a name such as "opencl", which changes the backend.
 
 from __future__ import annotations
 
-import operator
 from contextlib import suppress
-from threading import Lock
 from typing import TYPE_CHECKING, SupportsIndex
 from weakref import WeakSet
 
-from dlpool import _core, _devices
+from dlpool import _args, _core, _devices
 from dlpool._core import Buffer, Pool
 from dlpool._info import memory_text
+from dlpool._locks import lock_for
 from dlpool._shared import get_pool, pools
 
 if TYPE_CHECKING:
@@ -46,7 +45,6 @@ __all__ = [
 
 # The buffers whose flag is set. It is one user lock, beside any that `locked()` scopes hold.
 _flagged: WeakSet[Buffer] = WeakSet()
-_flagging = Lock()
 
 
 def _current() -> tuple[str, int]:
@@ -57,7 +55,7 @@ def _named(device: SupportsIndex | _Device) -> _Device:
     """Reads a device's number. ArrayFire's -1 is the current device."""
     if not isinstance(device, SupportsIndex):
         return device
-    index, count = operator.index(device), get_device_count()
+    index, count = _args.integer("device", device), get_device_count()
     if not -1 <= index < count:
         raise ValueError(f"there is no device {index}: the {_current()[0]} backend has {count}")
     return _devices.get_device() if index == -1 else f"{_current()[0]}:{index}"
@@ -110,6 +108,8 @@ def device_mem_info() -> dict[str, dict[str, int]]:
 
 def print_mem_info(title: str = "Memory Info", device_id: SupportsIndex | _Device = None) -> None:
     """Prints a row for each block."""
+    if not isinstance(title, str):
+        raise _args.wrong_type("title", "a string", title)
     get_pool(_named(device_id)).print_mem_info(title)
 
 
@@ -142,7 +142,7 @@ def _alloc(pool: Pool, num_bytes: _Size) -> int:
 
 def _free(pool: Pool, ptr: SupportsIndex) -> None:
     """Finds the block on any device of the pool's kind: the current one may have changed."""
-    if ptr == 0:
+    if _args.integer("ptr", ptr) == 0:
         return
     kind = _devices.split(pool.device)[0]
     for other in pools():
@@ -190,13 +190,13 @@ def free_host(ptr: SupportsIndex) -> None:
 def is_locked_array(a: Buffer) -> bool:
     """Returns whether a buffer has a user lock."""
     if not isinstance(a, Buffer):
-        raise TypeError(f"the array must be a dlpool.Buffer, not {type(a).__name__}")
+        raise _args.wrong_type("the array", "a dlpool.Buffer", a)
     return a.is_locked
 
 
 def lock_array(a: Buffer) -> None:
     """Keeps a buffer's block in use until `unlock_array`. A second call adds nothing."""
-    with _flagging:
+    with lock_for("flags"):
         if not (is_locked_array(a) and a in _flagged):
             a.lock()
             _flagged.add(a)
@@ -204,7 +204,7 @@ def lock_array(a: Buffer) -> None:
 
 def unlock_array(a: Buffer) -> None:
     """Undoes `lock_array`. Without that, it does nothing."""
-    with _flagging:
+    with lock_for("flags"):
         if is_locked_array(a) and a in _flagged:
             a.unlock()
         _flagged.discard(a)

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use dlpool_core::{Allocation, Error, Pool, Request, Stream, Upkeep};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyTuple;
 
 use crate::errors::Failure;
 use crate::interpreter;
@@ -30,8 +29,8 @@ pub fn allocate_cold(
     loop {
         match result {
             Ok(allocation) => return Ok(allocation),
-            Err(Error::OutOfMemory(mut error)) if error.obstacle.may_pass() => {
-                if round > 1 && time_left().is_zero() {
+            Err(Error::OutOfMemory(mut error)) => {
+                if !error.obstacle.may_pass() || round > 1 && time_left().is_zero() {
                     pool.explain(&mut error);
                     return Err(Error::OutOfMemory(error).into_py_err());
                 }
@@ -41,10 +40,14 @@ pub fn allocate_cold(
         py.check_signals()?;
         // Any collection makes JAX drop the inputs that it is done with. A full one can take a
         // tenth of a second, so it runs once, when a short wait has not helped.
-        let generation = PyTuple::new(py, [if round == 1 { 2 } else { 0 }])?;
-        interpreter::call(COLLECT.import(py, "dlpool._garbage", "collect")?, &generation)?;
+        let generation = if round == 1 { 2 } else { 0 };
+        interpreter::call(COLLECT.import(py, "dlpool._garbage", "collect")?, generation)?;
+        interpreter::drop_departed(py);
         let patience = time_left().min(SLICE);
-        result = py.detach(|| pool.alloc_or_wait(request, stream, patience));
+        result = py.detach(|| match patience {
+            Duration::ZERO => pool.alloc(request, stream),
+            _ => pool.alloc_or_wait(request, stream, patience),
+        });
         round += 1;
     }
 }
@@ -54,7 +57,7 @@ pub fn allocate_cold(
 pub fn run_upkeep(upkeep: Upkeep<'_>) {
     #[cold]
     fn detached(upkeep: Upkeep<'_>) {
-        Python::attach(|py| py.detach(|| drop(upkeep)));
+        Python::attach(|py| interpreter::detach(py, || drop(upkeep)));
     }
     if upkeep.is_due() {
         detached(upkeep);

@@ -1,14 +1,15 @@
 //! Arguments as users write them: sizes, times and devices. Each error names its argument.
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use dlpool_backends::Device;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple};
-use pyo3::{ffi, intern};
 
 use crate::errors::OrRaise;
 use crate::opencl;
@@ -27,20 +28,25 @@ pub fn wrong_type(name: &str, expected: &str, value: Arg) -> PyErr {
 pub fn count(name: &str, value: Arg) -> PyResult<usize> {
     match value.extract::<isize>() {
         Ok(count) if count >= 0 => Ok(count as usize),
-        _ => Err(bad_count(name, value)),
+        outcome => Err(bad_count(name, value, outcome.err())),
     }
 }
 
+/// An error that the value's own `__index__` raised, such as a Ctrl-C, stays as it is.
 #[cold]
-fn bad_count(name: &str, value: Arg) -> PyErr {
-    // SAFETY: `value` is a live object; the call returns a new reference or sets an error.
-    let index =
-        unsafe { Bound::from_owned_ptr_or_err(value.py(), ffi::PyNumber_Index(value.as_ptr())) };
-    match index.and_then(|index| index.lt(0)) {
-        Ok(true) => PyValueError::new_err(format!("{name} must not be negative")),
-        Ok(false) => too_large(name),
-        Err(_) => wrong_type(name, "an integer", value),
+fn bad_count(name: &str, value: Arg, error: Option<PyErr>) -> PyErr {
+    match error {
+        Some(error) if error.is_instance_of::<PyTypeError>(value.py()) => {
+            wrong_type(name, "an integer", value)
+        }
+        Some(error) if !error.is_instance_of::<PyOverflowError>(value.py()) => error,
+        Some(_) if !is_negative(value) => too_large(name),
+        _ => PyValueError::new_err(format!("{name} must not be negative")),
     }
+}
+
+fn is_negative(value: Arg) -> bool {
+    value.lt(0).unwrap_or(false)
 }
 
 pub fn too_large(name: &str) -> PyErr {
@@ -58,7 +64,7 @@ pub fn size(name: &str, value: Arg) -> PyResult<usize> {
 
 fn other_size(name: &str, value: Arg) -> PyResult<usize> {
     let Ok(text) = value.cast::<PyString>() else { return count(name, value) };
-    let text = text.to_cow()?;
+    let text = text.to_string_lossy();
     let Ok(ByteSize(bytes)) = text.trim().parse() else {
         let message = format!("{name} must be a size such as 4096 or \"2GiB\", not {text:?}");
         return Err(PyValueError::new_err(message));
@@ -81,11 +87,19 @@ pub fn seconds(name: &str, value: Arg) -> PyResult<Option<Duration>> {
     }
     match value.extract::<f64>() {
         Ok(seconds) if seconds >= 0.0 => Ok(Duration::try_from_secs_f64(seconds).ok()),
-        Ok(bad) => {
-            Err(PyValueError::new_err(format!("{name} must be 0 or more seconds, not {bad}")))
+        Err(error) if error.is_instance_of::<PyTypeError>(value.py()) => {
+            Err(wrong_type(name, "a number of seconds or None", value))
         }
-        Err(_) => Err(wrong_type(name, "a number of seconds or None", value)),
+        Err(error) if !error.is_instance_of::<PyOverflowError>(value.py()) => Err(error),
+        Err(_) if !is_negative(value) => Ok(None),
+        _ => Err(PyValueError::new_err(format!("{name} must be 0 or more seconds, not {value}"))),
     }
+}
+
+/// A block's label.
+pub fn tag(tag: Arg) -> PyResult<Arc<str>> {
+    let text = tag.cast::<PyString>().map_err(|_| wrong_type("tag", "a string", tag))?;
+    Ok(text.to_string_lossy().into())
 }
 
 /// An argument for which `None` and leaving it out mean different things.
@@ -105,22 +119,24 @@ pub fn device(py: Python<'_>, value: Option<Arg>) -> PyResult<Device> {
         return Device::current().map_or_else(|| py.detach(Device::preferred), Ok).or_raise();
     };
     if let Ok(text) = value.cast::<PyString>() {
-        let text = text.to_cow()?;
+        let text = text.to_string_lossy();
         return py.detach(|| text.parse()).or_raise();
     }
     if value.is_instance_of::<PyTuple>()
         && let Some(name) = value.getattr_opt(intern!(py, "device"))?
+        && name.is_instance_of::<PyString>()
     {
-        return name.extract::<String>()?.parse().or_raise();
+        return device(py, Some(&name));
     }
     if opencl::is_context(value)? {
         let message = "a pyopencl context has no shared pool: make one with dlpool.Pool(queue)";
         return Err(PyTypeError::new_err(message));
     }
-    let Some(platform) = value.getattr_opt(intern!(py, "platform"))? else {
+    let platform = value.getattr_opt(intern!(py, "platform"))?;
+    let Some(platform) = platform.filter(|name| name.is_instance_of::<PyString>()) else {
         return Err(wrong_type("device", "a name such as \"host\" or a jax.Device", value));
     };
-    match platform.extract::<String>()?.parse().or_raise()? {
+    match device(py, Some(&platform))? {
         Device::Cuda(_) => match value.getattr(intern!(py, "local_hardware_id"))?.extract() {
             Ok(Some(index)) => Ok(Device::Cuda(index)),
             _ => Err(PyValueError::new_err(format!("device {value} belongs to another process"))),

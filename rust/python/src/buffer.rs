@@ -18,7 +18,7 @@ use crate::export::Export;
 use crate::layout::Layout;
 use crate::pool::Pool;
 use crate::share::{RawHandle, Sharing};
-use crate::{interpreter, site, stream, view};
+use crate::{site, stream, view};
 
 /// A block of a pool's memory with a shape and a dtype, in C order. Pools make buffers.
 ///
@@ -39,22 +39,14 @@ pub struct Buffer {
     sharing: Option<Box<Sharing>>,
 }
 
-/// A buffer that keeps a stream object alive. Only these pay for the garbage collector's attention.
+/// A buffer that keeps a stream object alive. Only such pay for the garbage collector's attention.
 #[pyclass(module = "dlpool", name = "Buffer", extends = Buffer, frozen)]
-pub struct WithStreamObject(pub Option<Py<PyAny>>);
+pub struct WithStreamObject(pub Py<PyAny>);
 
 #[pymethods]
 impl WithStreamObject {
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.0)
-    }
-}
-
-impl Drop for WithStreamObject {
-    fn drop(&mut self) {
-        if let Some(object) = self.0.take() {
-            Python::attach(|py| interpreter::drop_object(object.into_bound(py)));
-        }
     }
 }
 
@@ -115,6 +107,12 @@ impl Buffer {
 
     pub fn addr(&self) -> PyResult<usize> {
         self.with_hold(Hold::addr)
+    }
+
+    /// Whether the block would be released with this buffer. It does not call Python.
+    pub fn is_sole_holder(&self) -> bool {
+        let block = self.hold().as_ref().map(|hold| self.core().describe(hold));
+        block.is_some_and(|block| block.exports == 0 && block.user_locks == 0)
     }
 }
 
@@ -348,13 +346,18 @@ impl Buffer {
         view: *mut ffi::Py_buffer,
         flags: c_int,
     ) -> PyResult<()> {
+        // SAFETY: Python passes a view to be filled, which must have no object after a failure.
+        unsafe { (*view).obj = std::ptr::null_mut() };
         let on_host = self.pool.get().device.is_host_visible();
         let export = if on_host { self._lend(py, true) } else { self._export(true) }?;
+        // `np.ndarray(buffer=)` asks in this way, releases the view at once, and goes on using the
+        // memory with only a reference to this object. Arrow, which keeps its view, never asks to
+        // write; NumPy does unless that is refused.
+        let writable = if export.writable() { ffi::PyBUF_WRITABLE } else { 0 };
+        let outlives_view = flags == ffi::PyBUF_ANY_CONTIGUOUS | writable;
         // SAFETY: Python passes a view to be filled.
         unsafe { view::fill(view, flags, Bound::new(py, export)?, true) }?;
-        // `np.ndarray(buffer=)` asks in this way, releases the view at once, and goes on using the
-        // memory with only a reference to this object.
-        if flags & !ffi::PyBUF_WRITABLE == ffi::PyBUF_ANY_CONTIGUOUS {
+        if outlives_view {
             // SAFETY: the view has just been filled.
             self._export_for_life(py).inspect_err(|_| unsafe { ffi::PyBuffer_Release(view) })?;
         }

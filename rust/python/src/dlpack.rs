@@ -100,13 +100,6 @@ fn wrap<'py, M: Managed>(
     export: &Export,
     managed: M,
 ) -> PyResult<Bound<'py, PyCapsule>> {
-    if let Device::OpenCl(_) = export.device {
-        return Err(PyBufferError::new_err(format!(
-            "a buffer on {} has no capsule of its own: use to_pyopencl(), or ask for a copy on \
-             the CPU, as with np.from_dlpack(buf, device=\"cpu\")",
-            export.device
-        )));
-    }
     let (shape, strides) = (export.layout.shape.clone(), export.layout.strides(1));
     let owned = NonNull::from(Box::leak(Box::new(Owned {
         managed,

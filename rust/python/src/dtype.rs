@@ -7,9 +7,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyString, PyTuple, PyType};
-
-use crate::interpreter;
+use pyo3::types::{PyString, PyType};
 
 pub struct DType {
     pub name: &'static str,
@@ -82,8 +80,8 @@ impl DType {
             ALL[index].to_numpy(py)?;
             return Ok(remember(value, index));
         }
-        let numpy = interpreter::call(&numpy_dtype(py)?, &PyTuple::new(py, [value])?)?;
-        let name: String = interpreter::getattr(&numpy, intern!(py, "name"))?.extract()?;
+        let numpy = numpy_dtype(py)?.call1((value,))?;
+        let name: String = numpy.getattr(intern!(py, "name"))?.extract()?;
         let native = numpy.getattr(intern!(py, "isnative"))?.is_truthy()?;
         let Some(index) = ALL.iter().position(|known| native && known.name == name) else {
             return Err(PyTypeError::new_err(format!(
@@ -123,8 +121,7 @@ fn remember(value: &Bound<'_, PyAny>, index: usize) -> &'static DType {
         entry = slot.swap(entry, Ordering::Relaxed);
     }
     // SAFETY: the entry that was pushed out is empty, or a reference that the table owned.
-    let oldest = unsafe { Bound::from_owned_ptr_or_opt(value.py(), (entry >> 8) as *mut _) };
-    oldest.into_iter().for_each(interpreter::drop_object);
+    drop(unsafe { Bound::from_owned_ptr_or_opt(value.py(), (entry >> 8) as *mut _) });
     &ALL[index]
 }
 

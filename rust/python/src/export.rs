@@ -1,8 +1,8 @@
 //! A hold on a block for another library's use.
 
 use std::ffi::c_int;
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use dlpool_backends::Device;
 use dlpool_backends::transfer::{Side, Whose};
@@ -14,25 +14,33 @@ use pyo3::types::PyCapsule;
 use crate::allocate::run_upkeep;
 use crate::errors::OrRaise;
 use crate::layout::{Dims, Layout};
-use crate::{dlpack, site, stream, view};
+use crate::{dlpack, pool, site, stream, view};
 
 /// A hold that can be dropped on any thread, at any time: that calls neither Python nor a driver.
-pub struct Lease(ManuallyDrop<(Arc<Pool>, Hold)>);
+pub struct Lease(Option<(Arc<Pool>, Hold)>);
 
-impl Drop for Lease {
-    fn drop(&mut self) {
-        // SAFETY: the field is not used again.
-        let (pool, hold) = unsafe { ManuallyDrop::take(&mut self.0) };
-        pool.release(hold).without_driver();
-        dlpool_core::drop_elsewhere(pool);
+impl Lease {
+    fn new(pool: &Arc<Pool>, hold: Hold) -> Self {
+        Self(Some((pool.clone(), hold)))
     }
 }
 
-/// Keeps a block in use. It lends its bytes through the buffer protocol.
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some((pool, hold)) = self.0.take() {
+            pool.release(hold).without_driver();
+            dlpool_core::drop_elsewhere(pool);
+        }
+    }
+}
+
+/// A lease that Python holds, and the array that it stands for. It lends its bytes through the
+/// buffer protocol.
 #[pyclass(module = "dlpool._core", frozen)]
 pub struct Export {
-    pool: Arc<Pool>,
-    hold: ManuallyDrop<Hold>,
+    lease: Lease,
+    /// Whether it has the user lock of a scope.
+    scoped: AtomicBool,
     pub device: Device,
     stream: Option<Stream>,
     pub layout: Layout,
@@ -48,23 +56,35 @@ impl Export {
         hold: Hold,
         layout: Layout,
     ) -> Self {
-        let (hold, strides) = (ManuallyDrop::new(hold), layout.strides(layout.dtype.itemsize));
-        Self { pool: pool.clone(), hold, device, stream, layout, strides }
+        let (lease, strides) = (Lease::new(pool, hold), layout.strides(layout.dtype.itemsize));
+        Self { lease, scoped: false.into(), device, stream, layout, strides }
+    }
+
+    fn held(&self) -> &(Arc<Pool>, Hold) {
+        self.lease.0.as_ref().expect("only a drop ends a lease")
+    }
+
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.held().0
+    }
+
+    pub fn hold(&self) -> &Hold {
+        &self.held().1
     }
 
     pub fn addr(&self) -> usize {
-        self.hold.addr()
+        self.hold().addr()
     }
 
     pub fn side(&self) -> Side<'_> {
-        let block = Some((&*self.pool, &*self.hold));
+        let block = Some((&**self.pool(), self.hold()));
         Side { device: self.device, addr: self.addr(), block, stream: self.stream }
     }
 
     /// Makes `stream`, or else the calling thread, wait for work that is pending on the block.
     pub fn wait(&self, py: Python<'_>, whose: Whose, stream: Option<&Stream>) -> PyResult<()> {
         if self.device == Device::Host
-            || self.stream.is_none() && self.pool.pending(&self.hold).is_none()
+            || self.stream.is_none() && self.pool().pending(self.hold()).is_none()
         {
             return Ok(());
         }
@@ -73,19 +93,18 @@ impl Export {
 
     /// Keeps the block from reuse until a stream has finished with it.
     pub fn add_use(&self, stream: &Stream) -> PyResult<()> {
-        self.pool.add_use(&self.hold, stream).or_raise()
+        self.pool().add_use(self.hold(), stream).or_raise()
     }
 
     /// Lets a live stream use the block, after `whose` work on it.
     pub fn admit(&self, py: Python<'_>, whose: Whose, stream: &Stream) -> PyResult<()> {
-        stream::present(py, &self.pool, stream)?;
+        stream::present(py, self.pool(), stream)?;
         self.wait(py, whose, Some(stream))?;
         self.add_use(stream)
     }
 
     pub fn lease(&self) -> Lease {
-        let hold = self.pool.export(&self.hold, self.writable());
-        Lease(ManuallyDrop::new((self.pool.clone(), hold)))
+        Lease::new(self.pool(), self.pool().export(self.hold(), self.writable()))
     }
 }
 
@@ -93,7 +112,7 @@ impl Export {
 impl Export {
     #[getter]
     pub fn writable(&self) -> bool {
-        self.hold.is_writer()
+        self.hold().is_writer()
     }
 
     /// Makes a consumer's stream wait for the work that is pending on the block. If it `uses` the
@@ -113,13 +132,18 @@ impl Export {
         self.add_use(&stream.unwrap_or(Stream::UNKNOWN))
     }
 
-    /// Adds a user lock that only `close_scope` lifts, whether or not the buffer is still there.
+    /// Adds a user lock that only `close_scope`, or the end of this export, lifts.
     fn open_scope(&self, py: Python<'_>) {
-        self.pool.open_scope(&self.hold, site::if_wanted(py, &self.pool));
+        if !self.scoped.swap(true, Ordering::Relaxed) {
+            self.pool().open_scope(self.hold(), site::if_wanted(py, self.pool()));
+        }
     }
 
     fn close_scope(&self) -> PyResult<()> {
-        self.pool.close_scope(&self.hold).or_raise()
+        if self.scoped.swap(false, Ordering::Relaxed) {
+            self.pool().close_scope(self.hold()).or_raise()?;
+        }
+        Ok(())
     }
 
     /// A DLPack capsule with a hold of its own. `flags` is None for the kind without a version.
@@ -143,8 +167,12 @@ impl Export {
 }
 
 impl Drop for Export {
+    /// This thread may call a driver, so what a lease would leave to another is done here.
     fn drop(&mut self) {
-        // SAFETY: the field is not used again.
-        run_upkeep(self.pool.release(unsafe { ManuallyDrop::take(&mut self.hold) }));
+        let _ = self.close_scope();
+        if let Some((pool, hold)) = self.lease.0.take() {
+            run_upkeep(pool.release(hold));
+            pool::drop_core(pool);
+        }
     }
 }

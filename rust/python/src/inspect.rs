@@ -11,7 +11,7 @@ use pyo3::types::{PyList, PyString, PyTuple, PyType};
 
 use crate::errors::OrRaise;
 use crate::pool::Pool;
-use crate::site;
+use crate::{interpreter, site};
 
 /// What keeps a block in use, in words.
 fn holders(block: &BlockInfo) -> impl Iterator<Item = &'static str> {
@@ -64,13 +64,13 @@ pub fn rows<'py>(py: Python<'py>, blocks: &[BlockInfo]) -> PyResult<Bound<'py, P
 /// A row for each block of a pool.
 #[pyfunction]
 pub fn list_blocks<'py>(py: Python<'py>, pool: &Pool) -> PyResult<Bound<'py, PyList>> {
-    rows(py, &py.detach(|| pool.core.blocks()))
+    rows(py, &interpreter::detach(py, || pool.core.blocks()))
 }
 
 /// Lifts a pool's user locks and collects. Returns a row for each block that it had.
 #[pyfunction]
 pub fn reset<'py>(py: Python<'py>, pool: &Pool) -> PyResult<Bound<'py, PyList>> {
-    rows(py, &py.detach(|| pool.core.reset()).or_raise()?)
+    rows(py, &interpreter::detach(py, || pool.core.reset()).or_raise()?)
 }
 
 /// Gives the block at `ptr` a call site from a stack of code objects and lines, if it has none.

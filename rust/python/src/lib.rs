@@ -1,5 +1,6 @@
 //! `dlpool._core`: the part of the API that runs for each allocation or without the GIL.
 
+mod adopt;
 mod allocate;
 mod args;
 mod buffer;
@@ -49,4 +50,9 @@ mod _core {
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::interpreter::watch_exit(module)
+    }
 }

@@ -7,7 +7,6 @@ use dlpool_backends::share::{self, Handle, Offer, Owner};
 use dlpool_core::{self as core, Hold, Label, Writer};
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 
 use crate::allocate::run_upkeep;
 use crate::args::Arg;
@@ -15,7 +14,7 @@ use crate::buffer::Buffer;
 use crate::errors::OrRaise;
 use crate::layout::Layout;
 use crate::pool::Pool;
-use crate::{interpreter, site};
+use crate::site;
 
 /// A handle as Python keeps it: the owner's pid, descriptor and nonce, then the slot and the token.
 pub type RawHandle = (u32, i32, u64, u64, u64);
@@ -89,7 +88,7 @@ pub fn open_shared(handle: RawHandle, shape: Arg, dtype: Arg, get_pool: Arg) -> 
     if opened.nbytes != layout.nbytes {
         return Err(PyValueError::new_err("this handle's shape and dtype are not its buffer's"));
     }
-    let pool = interpreter::call(get_pool, &PyTuple::new(py, [opened.device.to_string()])?)?;
+    let pool = get_pool.call1((opened.device.to_string(),))?;
     let pool = pool.cast_into::<Pool>()?;
     let Pool { core, default_stream, .. } = pool.get();
     let stream = default_stream.as_ref();

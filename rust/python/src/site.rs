@@ -12,6 +12,8 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
 use pyo3::{ffi, intern};
 
+use crate::interpreter;
+
 /// The call site, if the pool is being recorded or is in debug mode.
 pub fn if_wanted(py: Python<'_>, pool: &Pool) -> Option<Arc<str>> {
     pool.wants_labels().then(|| find(py))?
@@ -19,9 +21,7 @@ pub fn if_wanted(py: Python<'_>, pool: &Pool) -> Option<Arc<str>> {
 
 /// The call site of a thread that may not hold the GIL, or not be Python's at all.
 pub fn of_this_thread() -> Option<Arc<str>> {
-    // SAFETY: this may be asked on any thread, at any time.
-    let is_pythons = unsafe { !ffi::PyGILState_GetThisThreadState().is_null() };
-    is_pythons.then(|| Python::try_attach(find))??
+    interpreter::attach_if_pythons(find)?
 }
 
 fn find(py: Python<'_>) -> Option<Arc<str>> {

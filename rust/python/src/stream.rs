@@ -5,10 +5,10 @@ use dlpool_core::{Pool, Stream};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyInt, PyTuple};
+use pyo3::types::{PyBool, PyInt};
 
+use crate::args;
 use crate::errors::OrRaise;
-use crate::{args, interpreter};
 
 /// No object lies in the first page of memory, so a smaller number is a mistake.
 const LOWEST_HANDLE: usize = 4096;
@@ -25,7 +25,7 @@ pub fn handle(value: &Bound<'_, PyAny>, device: Device) -> PyResult<usize> {
     } else if let Some(protocol) = value.getattr_opt(intern!(py, "__cuda_stream__"))? {
         // Early versions of the protocol had an attribute in place of the method.
         let pair = match protocol.is_callable() {
-            true => interpreter::call(&protocol, &PyTuple::empty(py))?,
+            true => protocol.call0()?,
             false => protocol,
         };
         match pair.extract() {

@@ -1,28 +1,27 @@
-//! `dlpool.Pool`.
+//! `dlpool.Pool`: its signatures and their documentation.
+
+mod life;
+mod request;
 
 use std::mem::ManuallyDrop;
-use std::num::NonZeroUsize;
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
-use dlpool_backends::{Device, cuda, env, transfer};
-use dlpool_core::{self as core, Client, Label, Options, Request, Settings, Stream, Target};
+use dlpool_backends::{Device, env};
+use dlpool_core::{self as core, Settings, Stream, Target};
 use dlpool_hooks::clients;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyInt, PyString};
 
-use crate::allocate::{allocate_cold, run_upkeep};
+use crate::allocate::run_upkeep;
 use crate::args::{self, Arg, Given};
-use crate::buffer::{Buffer, WithStreamObject};
+use crate::buffer::Buffer;
 use crate::capture::Capture;
-use crate::copy::detach_if_slow;
 use crate::errors::OrRaise;
 use crate::layout::Layout;
 use crate::opencl::{self, OpenCl};
-use crate::share::Sharing;
-use crate::{inspect, site, stream};
+use crate::{adopt, interpreter, site, stream};
+use life::Overrides;
+pub use life::drop_core;
+use request::Keywords;
 
 /// A private, thread-safe pool of one device's memory. `get_pool` gives the shared ones.
 ///
@@ -49,88 +48,10 @@ pub struct Pool {
     pub opencl: Option<OpenCl>,
 }
 
-/// The keywords that every request takes.
-struct Keywords<'a, 'py> {
-    stream: Option<Arg<'a, 'py>>,
-    timeout: Given<'py>,
-    tag: Option<Arg<'a, 'py>>,
-    shared: bool,
-}
-
 impl Pool {
-    /// Makes a buffer, and says which of its bytes are known to be zero.
-    #[inline(always)]
-    fn allocate<'py>(
-        slf: &Bound<'py, Self>,
-        client: Client,
-        layout: Layout,
-        Keywords { stream, timeout, tag, shared }: Keywords,
-    ) -> PyResult<(Bound<'py, Buffer>, Range<usize>)> {
-        let timeout = match timeout.0 {
-            None => Some(Duration::ZERO),
-            Some(value) => args::seconds("timeout", &value)?,
-        };
-        let tag = tag.map(parse_tag).transpose()?;
-        let Self { core: pool, default_stream, .. } = slf.get();
-        let named = stream.map(|stream| slf.get().choose(stream)).transpose()?;
-        let on = named.as_deref().or(default_stream.as_ref());
-        let request = Request { nbytes: layout.nbytes, client, shared };
-        if shared {
-            slf.get().check_can_share()?;
-        }
-        let block = match pool.alloc_warm(request, on) {
-            Some(hold) => hold.into(),
-            None => match opencl::allocate(slf.py(), slf.get(), request)? {
-                Some(block) => block,
-                None => allocate_cold(slf.py(), pool, request, on, timeout)?,
-            },
-        };
-        if tag.is_some() || pool.wants_labels() {
-            pool.set_label(&block.hold, Label { tag, site: site::if_wanted(slf.py(), pool) });
-        }
-        let sharing = shared.then(Sharing::owned);
-        let buffer = Buffer::new(slf.clone().unbind(), block.hold, layout, named, sharing);
-        let buffer = match stream.filter(|stream| !stream.is_instance_of::<PyInt>()) {
-            None => Bound::new(slf.py(), buffer)?,
-            Some(object) => {
-                let keeper = WithStreamObject(Some(object.clone().unbind()));
-                Bound::new(slf.py(), PyClassInitializer::from(buffer).add_subclass(keeper))?
-                    .into_super()
-            }
-        };
-        Ok((buffer, block.zeroed))
-    }
-
-    /// Reads the `stream` of a request. This is a moment at which it is known to be alive.
-    #[inline(never)]
-    fn choose(&self, value: Arg) -> PyResult<Box<Stream>> {
-        let stream = stream::resolve(value, self.device)?;
-        if matches!(self.device, Device::Cuda(index) if index != stream.device) {
-            let message =
-                format!("stream belongs to cuda:{}, not to {}", stream.device, self.device);
-            return Err(PyValueError::new_err(message));
-        }
-        stream::present(value.py(), &self.core, &stream)?;
-        Ok(Box::new(stream))
-    }
-
-    #[cold]
-    fn check_can_share(&self) -> PyResult<()> {
-        if !matches!(self.device, Device::Host | Device::Cuda(_)) {
-            let message = format!("shared=True needs host or CUDA memory, not {}", self.device);
-            return Err(PyValueError::new_err(message));
-        }
-        Ok(())
-    }
-
     fn configure(&self, py: Python<'_>, change: impl FnOnce(&mut Settings) + Send) {
         py.detach(|| drop(self.core.configure(change)));
     }
-}
-
-fn parse_tag(tag: Arg) -> PyResult<Arc<str>> {
-    let text = tag.cast::<PyString>().map_err(|_| args::wrong_type("tag", "a string", tag))?;
-    Ok(text.to_string_lossy().into())
 }
 
 fn address(ptr: Arg) -> PyResult<Target<'static>> {
@@ -156,36 +77,8 @@ impl Pool {
         paging: bool,
         debug: Option<bool>,
     ) -> PyResult<Self> {
-        let (device, opencl) = opencl::open(py, device)?;
-        let context = opencl.as_ref().map(|opencl| opencl.context.clone());
-        let backend = py
-            .detach(|| context.map_or_else(|| device.open(), |context| device.open_in(context)))
-            .or_raise()?;
-        let Options { mut settings, debug: debug_by_default, .. } =
-            env::options(backend.info()).or_raise()?;
-        settings.limit = limit.map(|limit| args::size("limit", limit)).transpose()?;
-        if let Some(value) = max_bytes {
-            settings.max_bytes = args::size("max_bytes", value)?;
-        }
-        if let Some(value) = max_buffers {
-            settings.max_buffers = args::count("max_buffers", value)?;
-        }
-        if let Some(value) = step_size {
-            settings.step_size = args::step_size(value, backend.info().memory_size)?;
-        }
-        if let Some(value) = idle_timeout.0 {
-            settings.idle_timeout = args::seconds("idle_timeout", &value)?;
-        }
-        settings.step_size = opencl::fit_step(opencl.as_ref(), settings.step_size);
-        let options = Options { settings, paging, debug: debug.unwrap_or(debug_by_default) };
-        let default_stream =
-            if let Device::Cuda(index) = device { Some(cuda::default_stream(index)) } else { None };
-        Ok(Self {
-            core: ManuallyDrop::new(core::Pool::new(backend, options)),
-            device,
-            default_stream,
-            opencl,
-        })
+        let given = Overrides { limit, max_bytes, max_buffers, step_size, idle_timeout };
+        Self::open(py, device, given, paging, debug)
     }
 
     /// Returns a one-dimensional uint8 buffer of `nbytes` bytes, whose contents are undefined.
@@ -249,21 +142,7 @@ impl Pool {
         shared: bool,
     ) -> PyResult<Bound<'py, Buffer>> {
         let layout = Layout::parse(shape, dtype)?;
-        let (buffer, zeroed) = Self::allocate(
-            slf,
-            clients::DLPOOL,
-            layout,
-            Keywords { stream, timeout, tag, shared },
-        )?;
-        let (device, addr, stream) =
-            (slf.get().device, buffer.get().addr()?, buffer.get().stream_handle());
-        for dirty in [0..zeroed.start, zeroed.end..buffer.get().layout.nbytes] {
-            // SAFETY: the bytes lie in the new block, which nobody else has seen.
-            let clear =
-                || unsafe { transfer::clear(device, addr + dirty.start, dirty.len(), stream) };
-            detach_if_slow(slf.py(), device.is_host_visible(), dirty.len(), clear).or_raise()?;
-        }
-        Ok(buffer)
+        Self::allocate_zeros(slf, layout, Keywords { stream, timeout, tag, shared })
     }
 
     /// `alloc`, for a block that counts as CuPy's.
@@ -281,24 +160,17 @@ impl Pool {
     ///
     /// The block is listed and can be locked, but it is never counted, cached or freed. `owner` is
     /// kept alive until the block has lost its last lock and the device has finished with it.
+    /// Off the host, an owner that refers to its own buffer must `release` that to be collected.
     #[pyo3(signature = (ptr, nbytes, owner=None, *, tag=None))]
-    fn adopt(
-        slf: &Bound<'_, Self>,
+    fn adopt<'py>(
+        slf: &Bound<'py, Self>,
         ptr: Arg,
         nbytes: Arg,
         owner: Option<Py<PyAny>>,
         tag: Option<Arg>,
-    ) -> PyResult<Buffer> {
+    ) -> PyResult<Bound<'py, Buffer>> {
         let (addr, nbytes) = (args::count("ptr", ptr)?, args::size("nbytes", nbytes)?);
-        let addr =
-            NonZeroUsize::new(addr).ok_or_else(|| PyValueError::new_err("ptr must not be 0"))?;
-        let tag = tag.map(parse_tag).transpose()?;
-        let Self { core: pool, default_stream, .. } = slf.get();
-        pool.usable().and_then(|()| pool.check_unlisted(addr.get())).or_raise()?;
-        let keeper = owner.map(|owner| Box::new(owner) as _);
-        let hold = pool.adopt(addr, nbytes, default_stream.as_ref(), false, keeper);
-        pool.set_label(&hold, Label { tag, site: site::if_wanted(slf.py(), pool) });
-        Ok(Buffer::new(slf.clone().unbind(), hold, Layout::bytes(nbytes), None, None))
+        adopt::adopt(slf, addr, nbytes, owner, tag.map(args::tag).transpose()?)
     }
 
     /// Adds a user lock to the block that starts at `ptr`. It stays in use, with or without its
@@ -319,7 +191,7 @@ impl Pool {
 
     /// Gives all cached memory back to the system, and returns the number of bytes.
     fn collect(&self, py: Python<'_>) -> PyResult<usize> {
-        let nbytes = py.detach(|| self.core.collect()).or_raise()?;
+        let nbytes = interpreter::detach(py, || self.core.collect()).or_raise()?;
         env::TRACE.log(format_args!("{}: collect returned {nbytes} bytes", self.device));
         Ok(nbytes)
     }
@@ -345,7 +217,8 @@ impl Pool {
     }
 
     /// The fields of `Stats`, in order.
-    fn _counters(&self) -> [u64; 12] {
+    fn _counters(&self, py: Python<'_>) -> [u64; 12] {
+        interpreter::drop_departed(py);
         run_upkeep(self.core.glance_at_loans());
         let stats = self.core.stats();
         [
@@ -457,15 +330,5 @@ impl Pool {
         let idle_timeout = args::seconds("idle_timeout", value)?;
         self.configure(value.py(), |settings| settings.idle_timeout = idle_timeout);
         Ok(())
-    }
-}
-
-impl Drop for Pool {
-    /// The last reference returns the cache, which can take a while.
-    fn drop(&mut self) {
-        // SAFETY: the field is not used again.
-        let core = unsafe { ManuallyDrop::take(&mut self.core) };
-        inspect::keep_if_locked(&core);
-        Python::attach(|py| py.detach(|| drop(core)));
     }
 }

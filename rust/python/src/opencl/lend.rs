@@ -1,0 +1,100 @@
+//! Blocks as pyopencl's buffers.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock, Weak};
+
+use dlpool_backends::Device;
+use dlpool_backends::opencl::{self, Queue};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use super::{OpenCl, handle, of};
+use crate::args::{self, Arg};
+use crate::buffer::Buffer;
+use crate::errors::OrRaise;
+use crate::export::Lease;
+
+/// Lives as long as a `cl_mem` of a block does.
+struct Loan {
+    // The block is released before it stops counting as draining.
+    _lease: Lease,
+    draining: OnceLock<Draining>,
+}
+
+struct Draining(Arc<AtomicUsize>, usize);
+
+impl Drop for Draining {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, SeqCst);
+    }
+}
+
+/// An attribute of a pyopencl buffer, which notices when Python lets go of that.
+#[pyclass(module = "dlpool._core", frozen)]
+struct Sentinel {
+    loan: Weak<Loan>,
+    draining: Arc<AtomicUsize>,
+    nbytes: usize,
+}
+
+impl Drop for Sentinel {
+    fn drop(&mut self) {
+        if let Some(loan) = self.loan.upgrade() {
+            self.draining.fetch_add(self.nbytes, SeqCst);
+            let _ = loan.draining.set(Draining(self.draining.clone(), self.nbytes));
+        }
+    }
+}
+
+/// A `pyopencl.Buffer` that keeps a buffer's block in use until the device has finished with it;
+/// `None` for no bytes. From now on, reads and writes of the buffer wait for `queue`.
+#[pyfunction]
+pub fn opencl_buffer<'py>(
+    py: Python<'py>,
+    buffer: &Buffer,
+    queue: Option<Arg>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    static WRAP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let (pool, export) = (buffer.pool(py), buffer._export(true)?);
+    if !matches!(export.device, Device::OpenCl(_)) {
+        let device = export.device;
+        return Err(PyTypeError::new_err(format!(
+            "pyopencl needs the memory of an OpenCL device, such as \"opencl:0\", not of {device}"
+        )));
+    }
+    let (state, core, nbytes) = (of(pool.get())?, &pool.get().core, export.layout.nbytes);
+    let queue = queue.map(|queue| own_queue(state, queue)).transpose()?;
+    if nbytes == 0 {
+        return Ok(None);
+    }
+    if let Some(queue) = queue {
+        py.detach(|| opencl::note_queue(core, export.hold(), queue)).or_raise()?;
+    }
+    let wrap = WRAP.get_or_try_init(py, || {
+        py.import("pyopencl")?.getattr("Buffer")?.getattr("from_int_ptr").map(Bound::unbind)
+    })?;
+    let loan = Arc::new(Loan { _lease: export.lease(), draining: OnceLock::new() });
+    let sentinel =
+        Sentinel { loan: Arc::downgrade(&loan), draining: state.draining.clone(), nbytes };
+    // SAFETY: the loan's lease is on this block.
+    let mem = unsafe { opencl::lend(core, export.addr(), nbytes, loan) }.or_raise()?;
+    let wrapped = wrap.bind(py).call1((mem, false))?;
+    wrapped.setattr(intern!(py, "_dlpool"), sentinel)?;
+    Ok(Some(wrapped))
+}
+
+fn own_queue(state: &OpenCl, value: Arg) -> PyResult<Queue> {
+    let wrong = || args::wrong_type("queue", "a pyopencl.CommandQueue", value);
+    // SAFETY: `value` keeps its handle alive.
+    let queue =
+        unsafe { Queue::retain(handle(value, "CommandQueue")?.ok_or_else(wrong)?) }.or_raise()?;
+    if state.context.has(&queue).or_raise()? {
+        return Ok(queue);
+    }
+    Err(PyValueError::new_err(
+        "the queue is not of this pool's context. Make the queue on pool.context, or the pool \
+         with Pool(queue).",
+    ))
+}

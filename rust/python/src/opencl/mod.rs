@@ -1,0 +1,93 @@
+//! Pools in OpenCL contexts.
+
+mod drain;
+mod lend;
+mod mapped;
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use dlpool_backends::Device;
+use dlpool_backends::opencl::Context;
+use dlpool_core::ALIGN;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+
+use crate::args::{self, Arg};
+use crate::errors::OrRaise;
+use crate::pool::Pool;
+pub use drain::allocate;
+pub use lend::opencl_buffer;
+pub use mapped::{Mapped, opencl_offloads};
+
+/// What only a pool of an OpenCL device has.
+pub struct OpenCl {
+    pub context: Arc<Context>,
+    /// The bytes that Python has let go of and the device has not.
+    draining: Arc<AtomicUsize>,
+    /// What `draining` was when a wait last ended in vain.
+    stuck: AtomicUsize,
+}
+
+/// The handle of an object, if it is of one of pyopencl's classes. That is never imported here.
+fn handle(value: Arg, class: &str) -> PyResult<Option<usize>> {
+    let modules = value.py().import("sys")?.getattr("modules")?;
+    match modules.get_item("pyopencl").and_then(|module| module.getattr(class)) {
+        // `isinstance` would believe a mock, whose handle is not one.
+        Ok(class) if value.get_type().is_subclass(&class)? => {
+            value.getattr("int_ptr")?.extract().map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+/// Whether this is a pyopencl context or queue.
+pub fn is_context(value: Arg) -> PyResult<bool> {
+    Ok(handle(value, "Context")?.or(handle(value, "CommandQueue")?).is_some())
+}
+
+/// Reads the `device` of a new pool.
+pub fn open(py: Python<'_>, value: Option<Arg>) -> PyResult<(Device, Option<OpenCl>)> {
+    let of = |class| value.map_or(Ok(None), |value| handle(value, class));
+    // SAFETY: `value` keeps its handle alive.
+    let users = unsafe {
+        match (of("Context")?, of("CommandQueue")?) {
+            (Some(context), _) => Some(py.detach(|| Context::of_context(context)).or_raise()?),
+            (_, Some(queue)) => Some(py.detach(|| Context::of_queue(queue)).or_raise()?),
+            _ => None,
+        }
+    };
+    let (device, context) = match users {
+        Some(context) => (Device::OpenCl(context.index), context),
+        None => match args::device(py, value)? {
+            device @ (Device::OpenCl(index) | Device::OpenClPinned(index)) => {
+                // A forked child is refused here, before pyopencl can touch the runtime.
+                py.detach(|| device.list_backend()).or_raise()?;
+                py.import("dlpool._opencl")?.call_method0("start_pyopencl")?;
+                (device, py.detach(|| Context::shared(index)).or_raise()?)
+            }
+            device => return Ok((device, None)),
+        },
+    };
+    Ok((device, Some(OpenCl { context, draining: Arc::default(), stuck: 0.into() })))
+}
+
+/// The least step from `step` up with which every block can be a sub-buffer.
+pub fn fit_step(opencl: Option<&OpenCl>, step: NonZeroUsize) -> NonZeroUsize {
+    let unit = opencl.map(|opencl| opencl.context.alignment).filter(|&unit| unit > ALIGN);
+    NonZeroUsize::new(step.get().next_multiple_of(unit.unwrap_or(1))).unwrap_or(step)
+}
+
+fn of(pool: &Pool) -> PyResult<&OpenCl> {
+    pool.core.usable().or_raise()?;
+    pool.opencl.as_ref().ok_or_else(|| {
+        PyTypeError::new_err(format!("a pool on {} has no OpenCL context", pool.device))
+    })
+}
+
+/// The handle of the queue that goes with a pool.
+#[pyfunction]
+pub fn opencl_queue(pool: &Pool) -> PyResult<usize> {
+    Ok(of(pool)?.context.queue.handle())
+}

@@ -1,0 +1,113 @@
+//! From a request's arguments to its buffer.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use dlpool_backends::{Device, transfer};
+use dlpool_core::{Client, Label, Request, Stream};
+use dlpool_hooks::clients;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyInt;
+
+use super::Pool;
+use crate::allocate::allocate_cold;
+use crate::args::{self, Arg, Given};
+use crate::buffer::{Buffer, WithStreamObject};
+use crate::copy::detach_if_slow;
+use crate::errors::OrRaise;
+use crate::layout::Layout;
+use crate::share::Sharing;
+use crate::{opencl, site, stream};
+
+/// The keywords that every request takes.
+pub struct Keywords<'a, 'py> {
+    pub stream: Option<Arg<'a, 'py>>,
+    pub timeout: Given<'py>,
+    pub tag: Option<Arg<'a, 'py>>,
+    pub shared: bool,
+}
+
+impl Pool {
+    /// Makes a buffer, and says which of its bytes are known to be zero.
+    #[inline(always)]
+    pub(super) fn allocate<'py>(
+        slf: &Bound<'py, Self>,
+        client: Client,
+        layout: Layout,
+        Keywords { stream, timeout, tag, shared }: Keywords,
+    ) -> PyResult<(Bound<'py, Buffer>, Range<usize>)> {
+        let timeout = match timeout.0 {
+            None => Some(Duration::ZERO),
+            Some(value) => args::seconds("timeout", &value)?,
+        };
+        let tag = tag.map(args::tag).transpose()?;
+        let Self { core: pool, default_stream, .. } = slf.get();
+        let named = stream.map(|stream| slf.get().choose(stream)).transpose()?;
+        let on = named.as_deref().or(default_stream.as_ref());
+        let request = Request { nbytes: layout.nbytes, client, shared };
+        if shared {
+            slf.get().check_can_share()?;
+        }
+        let block = match pool.alloc_warm(request, on) {
+            Some(hold) => hold.into(),
+            None => match opencl::allocate(slf.py(), slf.get(), request)? {
+                Some(block) => block,
+                None => allocate_cold(slf.py(), pool, request, on, timeout)?,
+            },
+        };
+        if tag.is_some() || pool.wants_labels() {
+            pool.set_label(&block.hold, Label { tag, site: site::if_wanted(slf.py(), pool) });
+        }
+        let sharing = shared.then(Sharing::owned);
+        let buffer = Buffer::new(slf.clone().unbind(), block.hold, layout, named, sharing);
+        let buffer = match stream.filter(|stream| !stream.is_instance_of::<PyInt>()) {
+            None => Bound::new(slf.py(), buffer)?,
+            Some(object) => {
+                let keeper = WithStreamObject(object.clone().unbind());
+                Bound::new(slf.py(), PyClassInitializer::from(buffer).add_subclass(keeper))?
+                    .into_super()
+            }
+        };
+        Ok((buffer, block.zeroed))
+    }
+
+    pub(super) fn allocate_zeros<'py>(
+        slf: &Bound<'py, Self>,
+        layout: Layout,
+        keywords: Keywords,
+    ) -> PyResult<Bound<'py, Buffer>> {
+        let (buffer, zeroed) = Self::allocate(slf, clients::DLPOOL, layout, keywords)?;
+        let (device, addr, stream) =
+            (slf.get().device, buffer.get().addr()?, buffer.get().stream_handle());
+        for dirty in [0..zeroed.start, zeroed.end..buffer.get().layout.nbytes] {
+            // SAFETY: the bytes lie in the new block, which nobody else has seen.
+            let clear =
+                || unsafe { transfer::clear(device, addr + dirty.start, dirty.len(), stream) };
+            detach_if_slow(slf.py(), device.is_host_visible(), dirty.len(), clear).or_raise()?;
+        }
+        Ok(buffer)
+    }
+
+    /// Reads the `stream` of a request. This is a moment at which it is known to be alive.
+    #[inline(never)]
+    fn choose(&self, value: Arg) -> PyResult<Box<Stream>> {
+        let stream = stream::resolve(value, self.device)?;
+        if matches!(self.device, Device::Cuda(index) if index != stream.device) {
+            let message =
+                format!("stream belongs to cuda:{}, not to {}", stream.device, self.device);
+            return Err(PyValueError::new_err(message));
+        }
+        stream::present(value.py(), &self.core, &stream)?;
+        Ok(Box::new(stream))
+    }
+
+    #[cold]
+    fn check_can_share(&self) -> PyResult<()> {
+        if !matches!(self.device, Device::Host | Device::Cuda(_)) {
+            let message = format!("shared=True needs host or CUDA memory, not {}", self.device);
+            return Err(PyValueError::new_err(message));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,203 @@
+"""Any value for any argument of any public function: it works, or its error names the cause.
+
+Each call has one arbitrary argument among good ones. `--examples` sets the length of the run.
+"""
+
+import collections
+import contextlib
+import decimal
+import fractions
+import inspect
+import io
+import re
+import types
+import warnings
+from unittest import mock
+
+import gpu
+import numpy as np
+import opencl
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+import dlpool
+
+
+class Index:
+    def __init__(self, value):
+        self.value = value
+
+    def __index__(self):
+        return self.value
+
+
+class Hostile:
+    """Its own error must come through, or else one that names the argument."""
+
+    def refuse(self, *_, **__):
+        raise ZeroDivisionError
+
+    __index__ = __float__ = __bool__ = __iter__ = __array__ = __fspath__ = __cuda_stream__ = refuse
+
+
+Row = collections.namedtuple("Row", "device")
+ODD_VALUES = [
+    *[None, ..., True, -1, 0, 2**63, -(2**63) - 1, 10**400, -(10**400), 1.5, float("nan"), 1j],
+    *["", " ", "\0", "\ud800", "-1", "1e400", "nan GiB", "9" * 30, "cuda:4294967296", b"host"],
+    *[(), (1,), (None, None), ("a", "b"), [[]], {}, {1: 2}, range(2**62), slice(None), object()],
+    *[np.array(2), np.array([2, 3]), np.array([[1.5]]), np.float16(2), np.True_, np.dtype("O")],
+    *[Index(2), Index(-1), Index(2**70), Index("x"), Hostile(), Row(3), Row("x"), int, len],
+    *[decimal.Decimal(2), fractions.Fraction(1, 2), types.SimpleNamespace(platform=3)],
+    *([mock.MagicMock(spec=opencl.cl.CommandQueue, int_ptr=8)] if opencl.cl else []),
+]
+ANYTHING = st.recursive(
+    st.sampled_from(ODD_VALUES)
+    | st.integers(-3, 300)
+    | st.integers(min_value=2**48)
+    | st.floats()
+    | st.text(max_size=8)
+    | st.binary(max_size=4)
+    | st.from_regex(r"\A[0-9.]{1,2} ?[kKeE]?i?[bB]?\Z")
+    | st.from_regex(r"\A(?i:host|cuda|pinned|opencl)[:-]?[0-9]?\Z")
+    | st.sampled_from(["int8", "f4", ">i2", "bfloat16", "U3", "M8"]),
+    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner),
+    max_leaves=4,
+)
+ERRORS = (TypeError, ValueError, OverflowError, BufferError, MemoryError, dlpool.DeviceError)
+# What an error may say in place of an argument's name.
+SYNONYMS = {
+    **dict.fromkeys(["nbytes", "num_bytes", "shape"], "nbytes|cannot allocate"),
+    **dict.fromkeys(["num", "device_id", "device"], "device|memory|JAX"),
+    "a": "the array",
+    "dl_device": "DLPack device",
+    "frameworks": "framework",
+    "path": "PathLike|null byte|encode|Errno",
+    "ptr": "start of a block",
+    "step_bytes": "step_size",
+    "queue": "OpenCL",
+    "copy": "cannot share",
+}
+# NumPy judges these, in its own words, and some only as it converts them into a new block.
+NUMPYS = {"x", "key", "value", "dtype", "tree"}
+
+
+def public_functions():
+    for label, owner, names in [
+        ("dlpool", dlpool, dlpool.__all__),
+        ("af", dlpool.af, dlpool.af.__all__),
+        ("pool", dlpool.Pool, ["__call__"]),
+        ("buf", dlpool.Buffer, ["__array__", "__dlpack__", "__setitem__"]),
+    ]:
+        if inspect.isclass(owner):
+            names = [*names, *(name for name in vars(owner) if not name.startswith("_"))]
+        for name in names:
+            member = getattr(owner, name)
+            if member is dlpool.Pool or (callable(member) and not inspect.isclass(member)):
+                yield label, name, member
+
+
+def parameters(function):
+    found = dict(inspect.signature(function).parameters)
+    found.pop("self", None)
+    if found.pop("keywords", None):
+        found |= list(parameters(dlpool.Pool.alloc).items())[1:]
+    return found
+
+
+CASES = [
+    pytest.param(label, name, argument, id=f"{label}.{name}-{argument}")
+    for label, name, function in public_functions()
+    for argument in parameters(function)
+]
+SETTINGS = ["limit", "max_bytes", "max_buffers", "step_size", "idle_timeout"]
+CASES += [pytest.param("setting", name, name, id=f"pool.{name}") for name in SETTINGS]
+DEVICES = ["host", *["pinned", "cuda"] * bool(gpu.COUNT), *["opencl"] * bool(opencl.PLATFORMS)]
+
+
+def is_callers_promise(argument, value):
+    """Nothing can check a stream's handle, as nothing can check a pointer."""
+    return argument == "stream" and isinstance(value, int) and 4096 <= value < 2**63
+
+
+def call(label, name, argument, value, buf):
+    if label == "setting":
+        return setattr(buf.pool, name, value)
+    owner = {"dlpool": dlpool, "af": dlpool.af, "pool": buf.pool, "buf": buf}[label]
+    function = getattr(owner, name)
+    good = {
+        **{"nbytes": 8, "shape": (2, 3), "dtype": "int8", "x": [1, 2], "key": ..., "value": 1},
+        **{"ptr": 4096, "tree": [np.ones(2)], "samples": [np.ones(2)], "iterable": [np.ones(2)]},
+    }
+    args, keywords = [], {}
+    for each in parameters(function).values():
+        if each.name == argument and each.default is not each.empty:
+            keywords[argument] = value
+        elif each.default is each.empty:
+            args.append(value if each.name == argument else good[each.name])
+    result = function(*args, **keywords)
+    if name in ("record", "capture"):
+        with result:
+            pass
+    elif name == "prefetch":
+        with contextlib.closing(result):
+            next(result, None)
+    elif name.startswith("alloc_"):
+        getattr(dlpool.af, name.replace("alloc", "free"))(result)
+    elif name == "lock_array":
+        dlpool.af.unlock_array(value)
+
+
+@pytest.fixture
+def _scratch(tmp_path, monkeypatch):
+    """Whatever a call changes for the process is put back, and files land in a folder."""
+    monkeypatch.chdir(tmp_path)
+    dlpool.set_device("host")
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        yield
+    dlpool.set_device(None)
+
+
+@pytest.mark.usefixtures("_scratch")
+@pytest.mark.parametrize(("label", "name", "argument"), CASES)
+def test_any_argument_works_or_raises_an_error_that_names_it(request, label, name, argument):
+    shared = dlpool.get_pool("host")
+    private = label in ("pool", "buf", "setting")
+    pools = {device: dlpool.Pool(device) for device in DEVICES} if private else {"host": shared}
+
+    def attempt(device, value):
+        is_elsewhere = argument == "path" and "/" in repr(value)
+        if is_callers_promise(argument, value) or is_elsewhere:
+            return
+        pool = dlpool.Pool(device) if label == "setting" else pools[device]
+        buf, step_size = pool.zeros((2, 3), "int8"), pool.step_size
+        before = pool.stats()
+        try:
+            call(label, name, argument, value, buf)
+        except ZeroDivisionError:
+            pass
+        except (*ERRORS, IndexError, OSError, RuntimeError, SyntaxError) as error:
+            message = " ".join([str(error), *getattr(error, "__notes__", [])])
+            if argument not in NUMPYS:
+                assert isinstance(error, (*ERRORS, OSError) if argument == "path" else ERRORS)
+                words = [argument, SYNONYMS.get(argument, argument), "has no (OpenCL|capsule)"]
+                assert re.search("|".join(words), message)
+                assert pool.stats() == before
+        finally:
+            if label == "af":
+                shared.step_size = step_size
+            dlpool.set_device("host")
+        if name != "to_jax":  # JAX lets go at no fixed time.
+            assert pool.stats().lock_buffers <= before.lock_buffers
+
+    for index, value in enumerate(ODD_VALUES):
+        attempt("host", value)
+        attempt(list(pools)[index % len(pools)], value)
+    settings(
+        max_examples=request.config.getoption("--examples"),
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate, Phase.shrink],
+        suppress_health_check=list(HealthCheck),
+    )(given(st.sampled_from(list(pools)), ANYTHING)(attempt))()
