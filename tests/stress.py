@@ -11,6 +11,7 @@ import csv
 import ctypes
 import faulthandler
 import gc
+import itertools
 import multiprocessing
 import os
 import random
@@ -70,14 +71,17 @@ class Item:
 
 
 class Stress:
-    def __init__(self, folder):
+    def __init__(self, folder, with_jax):
         import gpu
-        import jax
         import opencl
 
-        dlpool.install()
-        self.jax, self.gpu, self.folder = jax, gpu, folder
-        self.add = jax.jit(lambda x, amount: x + amount)
+        dlpool.install("numpy")
+        self.add, self.gpu, self.folder = None, gpu, folder
+        if with_jax:
+            import jax
+
+            dlpool.install("jax")
+            self.add = jax.jit(lambda x, amount: x + amount)
         devices = ["host"]
         devices += ["pinned", "cuda"] if gpu.COUNT else []
         devices += ["opencl", "opencl-pinned"] if opencl.PLATFORMS else []
@@ -202,6 +206,8 @@ class Worker:
 
     def jax(self):
         """XLA reads one block and allocates another on its own threads, and releases both there."""
+        if self.stress.add is None:
+            return False
         item, amount = self.new(self.place("host", "pinned")), self.rng.randrange(100)
         result = self.stress.add(item.holder.to_jax(), np.int32(amount))
         self.keep(Item(result, item.stamp + amount, item.length))
@@ -283,7 +289,7 @@ class Worker:
     def inspect(self):
         place = self.place()
         rows = [row for row in place.pool.objects() if row.state != "adopted"]
-        assert all(a.ptr + a.nbytes <= b.ptr for a, b in zip(rows, rows[1:], strict=False))
+        assert all(a.ptr + a.nbytes <= b.ptr for a, b in itertools.pairwise(rows))
         stats = place.pool.stats()
         assert stats.bytes_allocated <= stats.lock_bytes <= stats.alloc_bytes
         assert stats.alloc_bytes <= stats.reserved_bytes <= stats.peak_reserved_bytes
@@ -350,7 +356,7 @@ def check_nothing_is_left(stress, worker):
     while stress.items:
         worker.drop()
     stress.peer.shutdown()
-    stress.jax.clear_caches()
+    stress.add = None
 
     def is_empty():
         gc.collect()
@@ -366,6 +372,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=6)
+    parser.add_argument("--no-jax", dest="jax", action="store_false", help="for valgrind")
     options = parser.parse_args()
     faulthandler.enable()
     faulthandler.dump_traceback_later(options.seconds + STALL_SECONDS, exit=True)
@@ -373,7 +380,7 @@ def main():
     sys.setswitchinterval(1e-4)
 
     with tempfile.TemporaryDirectory() as folder:
-        stress = Stress(folder)
+        stress = Stress(folder, options.jax)
         workers = [Worker(stress, f"{options.seed} {n}") for n in range(options.threads)]
         # Each operation runs once first, so that a short run is not spent on compiling.
         for name in WEIGHTS:

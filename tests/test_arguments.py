@@ -68,7 +68,8 @@ ERRORS = (TypeError, ValueError, OverflowError, BufferError, MemoryError, dlpool
 # What an error may say in place of an argument's name.
 SYNONYMS = {
     **dict.fromkeys(["nbytes", "num_bytes", "shape"], "nbytes|cannot allocate"),
-    **dict.fromkeys(["num", "device_id", "device"], "device|memory|JAX"),
+    **dict.fromkeys(["num", "device_id", "device"], "device|memory|JAX|unhashable"),
+    **dict.fromkeys(["iterable", "samples"], "itera|sample|batch|MemoryError"),
     "a": "the array",
     "dl_device": "DLPack device",
     "frameworks": "framework",
@@ -76,7 +77,8 @@ SYNONYMS = {
     "ptr": "start of a block",
     "step_bytes": "step_size",
     "queue": "OpenCL",
-    "copy": "cannot share",
+    "copy": "JAX cannot use",
+    "local": "unhashable",
 }
 # NumPy judges these, in its own words, and some only as it converts them into a new block.
 NUMPYS = {"x", "key", "value", "dtype", "tree"}
@@ -148,9 +150,19 @@ def call(label, name, argument, value, buf):
         dlpool.af.unlock_array(value)
 
 
+def check_error(error, argument):
+    if argument in NUMPYS:
+        assert isinstance(error, (*ERRORS, IndexError, SyntaxError))
+        return
+    assert isinstance(error, (*ERRORS, OSError) if argument == "path" else ERRORS)
+    message = " ".join([repr(error), str(error), *getattr(error, "__notes__", [])])
+    assert re.search(f"{argument}|{SYNONYMS.get(argument, argument)}|has no (OpenCL|caps)", message)
+
+
 @pytest.fixture
 def _scratch(tmp_path, monkeypatch):
-    """Whatever a call changes for the process is put back, and files land in a folder."""
+    """The shared pools are new, and files land in a folder."""
+    monkeypatch.setattr(dlpool._shared, "_pools", {})
     monkeypatch.chdir(tmp_path)
     dlpool.set_device("host")
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
@@ -164,30 +176,28 @@ def test_any_argument_works_or_raises_an_error_that_names_it(request, label, nam
     shared = dlpool.get_pool("host")
     private = label in ("pool", "buf", "setting")
     pools = {device: dlpool.Pool(device) for device in DEVICES} if private else {"host": shared}
+    # JAX lets go of what earlier calls gave it at no fixed time.
+    reaches_jax = name in ("to_jax", "device_put", "prefetch")
 
     def attempt(device, value):
         is_elsewhere = argument == "path" and "/" in repr(value)
         if is_callers_promise(argument, value) or is_elsewhere:
             return
         pool = dlpool.Pool(device) if label == "setting" else pools[device]
-        buf, step_size = pool.zeros((2, 3), "int8"), pool.step_size
+        buf = pool.zeros((2, 3), "int8")
         before = pool.stats()
         try:
             call(label, name, argument, value, buf)
         except ZeroDivisionError:
             pass
-        except (*ERRORS, IndexError, OSError, RuntimeError, SyntaxError) as error:
-            message = " ".join([str(error), *getattr(error, "__notes__", [])])
-            if argument not in NUMPYS:
-                assert isinstance(error, (*ERRORS, OSError) if argument == "path" else ERRORS)
-                words = [argument, SYNONYMS.get(argument, argument), "has no (OpenCL|capsule)"]
-                assert re.search("|".join(words), message)
-                assert pool.stats() == before
+        except Exception as error:
+            check_error(error, argument)
+            assert argument in NUMPYS or reaches_jax or pool.stats() == before
         finally:
             if label == "af":
-                shared.step_size = step_size
+                shared.step_size = 1024
             dlpool.set_device("host")
-        if name != "to_jax":  # JAX lets go at no fixed time.
+        if not reaches_jax:
             assert pool.stats().lock_buffers <= before.lock_buffers
 
     for index, value in enumerate(ODD_VALUES):
@@ -201,3 +211,15 @@ def test_any_argument_works_or_raises_an_error_that_names_it(request, label, nam
         phases=[Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),
     )(given(st.sampled_from(list(pools)), ANYTHING)(attempt))()
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(["shape", "dtype", "device", 2, 3, 4]), ANYTHING | st.integers(0, 2**64))
+def test_a_damaged_handle_opens_its_own_buffer_or_nothing(field, value):
+    buf = dlpool.asarray([1, 2, 3], "int8", device="host", shared=True)
+    handle = buf.share()
+    if isinstance(field, int):  # The process and the descriptor stay this one's own.
+        field, value = "key", (*handle.key[:field], value, *handle.key[field + 1 :])
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(*ERRORS, ZeroDivisionError):
+        opened = dlpool.open(handle._replace(**{field: value}))
+        assert opened.size == 0 or opened.numpy().tobytes() == b"\1\2\3"

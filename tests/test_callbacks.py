@@ -1,7 +1,6 @@
-"""Python code that runs within our calls: conversions, finalisers and callbacks of the collector."""
+"""Python code that runs within our calls: conversions, finalisers and the collector."""
 
 import gc
-import threading
 import weakref
 
 import gpu
@@ -157,17 +156,21 @@ def test_a_child_that_is_forked_while_a_thread_locks_an_array_can_lock_one():
 
 @gpu.standin_needed
 def test_a_pool_that_goes_with_its_last_export_waits_for_the_device_without_the_gil():
-    stream = gpu.Stream()
-    buf = dlpool.Pool("pinned", debug=False).alloc(MIB)
-    views, ptr = [buf.numpy()], buf.ptr
-    del buf
-    dropping = threading.Thread(target=views.clear)
-    with gpu.hold(stream):
-        stream.fill(ptr, 1, MIB)
-        dropping.start()
-        dropping.join(0.1)
-        assert dropping.is_alive()
-    dropping.join()
+    script = """
+        import threading, dlpool, gpu
+        stream = gpu.Stream()
+        buf = dlpool.Pool("pinned", debug=False).alloc(1 << 20)
+        views, ptr = [buf.numpy()], buf.ptr
+        del buf
+        dropping = threading.Thread(target=views.clear)
+        with gpu.hold(stream):
+            stream.fill(ptr, 1, 1 << 20)
+            dropping.start()
+            dropping.join(0.1)
+            print(dropping.is_alive())
+        dropping.join()
+    """
+    assert run(script) == "True"
 
 
 @gpu.standin_needed

@@ -12,6 +12,7 @@ import dlpool
 
 SHAPES = [(), (0, 3), (7,), (2, 3, 4)]
 KINDS = pytest.mark.parametrize("version", [None, (1, 1)], ids=["unversioned", "versioned"])
+NUMPY_IS_NEW = np.lib.NumpyVersion(np.__version__) >= "2.6.0"
 NOT_IN_TORCH = ["float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"]
 TORCH_DTYPES = [dtype for dtype in DTYPES if dtype not in NOT_IN_TORCH]
 ARROW_DTYPES = [dtype for dtype in NUMPY_DTYPES if np.dtype(dtype).kind in "iuf"]
@@ -82,7 +83,7 @@ def from_jax(array):
 
 
 @KINDS
-@pytest.mark.parametrize("dtype", NUMPY_DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES if NUMPY_IS_NEW else NUMPY_DTYPES)
 def test_numpy_reads_a_capsule(pool, dtype, version):
     check(pool, dtype, lambda buf: np.from_dlpack(OneKind(buf, version)), from_numpy)
 
@@ -128,9 +129,8 @@ def test_jax_reads_a_capsule(pool, dtype, consume):
         check(pool, dtype, consume, from_jax)
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_a_capsule_that_a_consumer_refuses_returns_its_block(pool, library):
-    consume = pytest.importorskip(library).from_dlpack
+@pytest.mark.parametrize("dtype", NOT_IN_TORCH)
+def test_a_capsule_that_torch_refuses_returns_its_block(torch, pool, dtype):
     with pytest.raises((BufferError, RuntimeError), match="Unsupported"):
-        consume(pool.zeros(3, "float8_e3m4"))
+        torch.from_dlpack(pool.zeros(3, dtype))
     assert pool.stats().lock_buffers == 0

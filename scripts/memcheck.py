@@ -1,0 +1,63 @@
+"""Runs the `unsafe` paths under valgrind, with the stand-in driver, and fails at any error of ours.
+
+Python, NumPy and the loader have reports of their own, so only those count whose stacks, of the
+access or of the block, pass through dlpool's native code or the stand-in.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).parent.parent
+OURS = ("_core.abi3.so", "libcuda.so.1")
+STRESS = ["tests/stress.py", "--no-jax", "--seconds=20", "--threads=3"]
+TESTS = ["tests/test_exports.py", "tests/test_callbacks.py", "tests/test_bad_input.py"]
+PYTEST = ["-m", "pytest", "-q", "--assert=plain", "--timeout=0", *TESTS]
+NO_JAX = "not to_jax and not exports_of_a_frozen and not no_argument"
+# In debug mode each block is an allocation of its own, whose bounds and life valgrind knows.
+RUNS = {
+    "stress": (STRESS, {}),
+    "stress in debug mode": (STRESS, {"AF_MEM_DEBUG": "1"}),
+    "exports, callbacks and bad input": ([*PYTEST, "-k", NO_JAX], {}),
+}
+
+
+def is_ours(error: ElementTree.Element) -> bool:
+    libraries = [Path(library.text or "").name for library in error.iter("obj")]
+    # Python 3.11 finds the integer 0 through an unwritten digit, which taints each use of that.
+    if error.findtext("kind") == "UninitValue" and "python" in libraries[0]:
+        return False
+    return any(library in OURS for library in libraries)
+
+
+def describe(error: ElementTree.Element) -> str:
+    functions = [function.text or "?" for function in error.iter("fn")]
+    return "\n    ".join([error.findtext("what") or error.findtext("kind") or "", *functions])
+
+
+def check(name: str, arguments: list[str], variables: dict[str, str]) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        valgrind = [
+            "valgrind",
+            "--xml=yes",
+            f"--xml-file={report}",
+            "--child-silent-after-fork=yes",
+        ]
+        valgrind += ["--fair-sched=yes", "--num-callers=16", "--show-leak-kinds=none"]
+        # An empty folder hides OpenCL, whose compiler would take valgrind many minutes.
+        environment = {"PYTHONMALLOC": "malloc", "OCL_ICD_VENDORS": folder, **variables}
+        command = [*valgrind, sys.executable, *arguments]
+        status = subprocess.run(command, cwd=ROOT, env=os.environ | environment).returncode
+        errors = [error for error in ElementTree.parse(report).findall("error") if is_ours(error)]
+    print(*map(describe, errors), f"{name}: {len(errors)} errors, exit status {status}", sep="\n")
+    return not errors and status == 0
+
+
+if __name__ == "__main__":
+    chosen = [name for name in RUNS if not sys.argv[1:] or name in sys.argv[1:]]
+    passed = [check(name, *RUNS[name]) for name in chosen]
+    sys.exit(not passed or not all(passed))
