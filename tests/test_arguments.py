@@ -76,7 +76,6 @@ SYNONYMS = {
     "path": "PathLike|null byte|encode|Errno",
     "ptr": "start of a block",
     "step_bytes": "step_size",
-    "queue": "OpenCL",
     "copy": "JAX cannot use",
     "local": "unhashable",
 }
@@ -156,7 +155,7 @@ def check_error(error, argument):
         return
     assert isinstance(error, (*ERRORS, OSError) if argument == "path" else ERRORS)
     message = " ".join([repr(error), str(error), *getattr(error, "__notes__", [])])
-    assert re.search(f"{argument}|{SYNONYMS.get(argument, argument)}|has no (OpenCL|caps)", message)
+    assert re.search(f"{argument}|{SYNONYMS.get(argument, argument)}|OpenCL|no capsule", message)
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ def allocate(self: Pool, nbytes: int) -> pyopencl.Buffer | None:
     The block is reused once that is gone and the commands that use it have finished, on any queue.
     """
     if not self.device.startswith("opencl:"):
-        raise TypeError(f"a pool on {self.device} has no OpenCL memory for pyopencl: use alloc()")
+        raise TypeError(f"pyopencl needs a pool of an OpenCL device, not of {self.device}")
     return opencl_buffer(self.alloc(nbytes), None)
 
 
