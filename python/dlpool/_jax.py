@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
+from dlpool import _args
 from dlpool._arrays import check_readable, download, is_cuda_array, on_gpu
 from dlpool._core import Buffer, Pool, device_name
 from dlpool._exports import CPU, dlpack_device, duplicate, export_to
@@ -67,6 +68,7 @@ def to_jax(
     """
     import jax
 
+    copy = _args.choice("copy", copy)
     if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
         raise TypeError(
             f"JAX would narrow {self.dtype} values, because jax_enable_x64 is off. Use a 32-bit "

@@ -5,6 +5,7 @@
 
 pub mod abi;
 pub mod clients;
+pub mod exit;
 mod imports;
 pub mod numpy;
 pub mod xla_cpu;

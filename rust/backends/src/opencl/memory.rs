@@ -2,14 +2,18 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cl3::command_queue as queue;
 use cl3::memory::{self, *};
 use cl3::types::CL_BLOCKING;
 
 use super::api::{Native, Object, Raw, call, run};
-use super::context::{Context, Queue};
+use super::context::{Context, Queue, lock};
+
+/// Held for each map and unmap. PoCL knows a mapping only by its address, so an unmap can free the
+/// record that another thread's map of the same bytes is about to return its address from.
+static MAPPING: Mutex<()> = Mutex::new(());
 
 /// A reference to a `cl_mem`.
 pub(super) struct Mem(pub Object);
@@ -80,6 +84,7 @@ impl Mem {
     pub fn map(&self, on: &Queue, writable: bool, at: usize, size: usize) -> Native<usize> {
         let (flags, mut host) =
             (CL_MAP_READ | if writable { CL_MAP_WRITE } else { 0 }, ptr::null_mut());
+        let _alone = lock(&MAPPING)?;
         // SAFETY: the runtime checks the range, and the event is new.
         unsafe {
             run("clEnqueueMapBuffer", || {
@@ -91,6 +96,7 @@ impl Mem {
     }
 
     pub fn unmap(&self, on: &Queue, host: usize) -> Native<()> {
+        let _alone = lock(&MAPPING)?;
         // SAFETY: the runtime checks the address, and the event is new.
         unsafe {
             run("clEnqueueUnmapMemObject", || {
