@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::fmt;
 use std::str::FromStr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use dlpool_core::{Backend, NativeError};
+use once_cell::race::OnceBox;
 
 use crate::env::{self, BadSetting, Variable};
 use crate::traced::Traced;
@@ -60,7 +61,7 @@ pub enum DeviceError {
 thread_local! {
     static CURRENT: Cell<Option<Device>> = const { Cell::new(None) };
 }
-static DEFAULT: OnceLock<Device> = OnceLock::new();
+static DEFAULT: OnceBox<Device> = OnceBox::new();
 
 /// The index that a variable gives, if it is set.
 pub(crate) fn chosen(variable: &Variable<u32>, count: usize) -> Result<Option<u32>, BadSetting> {
@@ -108,7 +109,7 @@ impl Device {
             Ok(false) => Self::Host,
             Err(error) => return Err(DeviceError::Driver(Self::Cuda(0), error)),
         };
-        Ok(*DEFAULT.get_or_init(|| device))
+        Ok(*DEFAULT.get_or_init(|| device.into()))
     }
 
     /// Makes a backend for this device.

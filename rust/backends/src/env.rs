@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_void};
 use std::fmt;
-use std::io::{self, Write};
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use dlpool_core::{DeviceInfo, Options};
@@ -152,9 +152,14 @@ impl Switch {
     /// Writes a line to stderr if this is on. A closed stderr is no error.
     pub fn log(&self, line: fmt::Arguments) {
         if self.is_on() {
-            let _ = io::stderr().write_all(format!("dlpool: {line}\n").as_bytes());
+            print_line(line);
         }
     }
+}
+
+/// Writes a line to stderr without Rust's lock on it, which a child may have inherited closed.
+pub fn print_line(line: fmt::Arguments) {
+    let _ = nix::unistd::write(io::stderr(), format!("dlpool: {line}\n").as_bytes());
 }
 
 macro_rules! switches {

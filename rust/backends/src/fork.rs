@@ -1,7 +1,10 @@
 //! `pthread_atfork` handlers: a child inherits consistent pools, and no driver.
+//!
+//! A child would wait for ever for a `OnceLock` that another thread was filling. So what a child
+//! may use is made in cells that never wait, those of `once_cell::race`.
 
 use std::cell::Cell;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use dlpool_core::{Paused, Pool};
 
@@ -16,15 +19,22 @@ thread_local! {
 }
 
 pub(crate) fn install_handlers() {
-    static INSTALLED: Once = Once::new();
-    INSTALLED.call_once(|| {
+    /// Unlike `Once`, glibc's starts again in a child that was forked while it ran.
+    static mut INSTALLED: libc::pthread_once_t = libc::PTHREAD_ONCE_INIT;
+    extern "C" fn install() {
         // SAFETY: the handlers are plain functions, and Python never unloads an extension module.
         unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
-    });
+    }
+    // SAFETY: nothing else touches the flag.
+    unsafe { libc::pthread_once(&raw mut INSTALLED, install) };
 }
 
 extern "C" fn prepare() {
     let _ = PAUSE.try_with(|slot| {
+        // Such a child may have the handlers twice, and a second pause would wait for the first.
+        if let Some(pause) = slot.take() {
+            return slot.set(Some(pause));
+        }
         let pools = Box::into_raw(Box::default());
         // SAFETY: the box is new, and `resume` frees it only after the pause has ended.
         slot.set(Some((Paused::new(unsafe { &mut *pools }), pools)));

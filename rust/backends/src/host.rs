@@ -1,20 +1,34 @@
 //! Ordinary memory, in huge pages where the system gives them.
 
-use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, ptr};
 
 use dlpool_core::{ALIGN, Backend, DeviceInfo, NativeError, PAGE, Span};
 use libc::{c_int, c_void};
+use once_cell::race::OnceBox;
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::share;
+use crate::{addresses, share};
+
+/// From Linux 5.18.
+const MADV_DONTNEED_LOCKED: c_int = 24;
+
+/// What a pool leaves of a rationed address space, beside room for its books.
+const HEADROOM: usize = 4 * PAGE;
 
 pub(crate) struct Host {
     info: DeviceInfo,
+    /// How many segments of one page it has: those of small blocks.
+    small_segments: AtomicUsize,
 }
 
 /// The RAM that this process may use: the machine's, or its cgroup's limit.
-pub(crate) static RAM: LazyLock<Option<usize>> = LazyLock::new(|| {
+pub(crate) fn ram() -> Option<usize> {
+    static RAM: OnceBox<Option<usize>> = OnceBox::new();
+    *RAM.get_or_init(|| measure_ram().into())
+}
+
+fn measure_ram() -> Option<usize> {
     let mut system = System::new().ok()?;
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     let pid = sysinfo::get_current_pid().ok()?;
@@ -27,27 +41,52 @@ pub(crate) static RAM: LazyLock<Option<usize>> = LazyLock::new(|| {
     let cgroup = system.process(pid).and_then(|process| process.cgroup_limits());
     let total = cgroup.map_or(system.total_memory(), |cgroup| cgroup.total_memory);
     usize::try_from(total).ok().filter(|&total| total != 0)
-});
+}
 
 impl Host {
     pub fn new() -> Self {
         let info = DeviceInfo {
             name: "host".into(),
             memory: "host".into(),
-            memory_size: *RAM,
-            can_page: true,
+            memory_size: ram(),
+            can_page: !addresses::are_rationed(),
             has_driver: false,
             stream_ordered: false,
             fresh_is_zero: true,
         };
-        Self { info }
+        Self { info, small_segments: AtomicUsize::new(0) }
+    }
+
+    /// Takes a segment, unless too few addresses would be left: a table of the pool's that cannot
+    /// grow aborts the process. When they double, they take a fifth of what small blocks do.
+    fn take(
+        &self,
+        size: usize,
+        segment: impl FnOnce() -> Result<usize, NativeError>,
+    ) -> Result<usize, NativeError> {
+        let headroom = HEADROOM + self.small_segments.load(Ordering::Relaxed) / 4 * PAGE;
+        let kept = (!self.info.can_page).then(|| map(headroom, READ_WRITE, 0)).transpose()?;
+        let outcome = segment();
+        // SAFETY: it is the mapping from above.
+        kept.inspect(|&addr| _ = unsafe { libc::munmap(addr as *mut c_void, headroom) });
+        outcome.inspect(|_| {
+            _ = self.small_segments.fetch_add((size == PAGE).into(), Ordering::Relaxed)
+        })
+    }
+
+    fn count_free(&self, segment: Span) {
+        self.small_segments.fetch_sub((segment.size() == PAGE).into(), Ordering::Relaxed);
     }
 }
 
 pub(crate) fn failure(call: &str, error: io::Error) -> NativeError {
     let out_of_memory =
         matches!(error.raw_os_error(), Some(libc::ENOMEM | libc::EAGAIN | libc::ENOSPC));
-    NativeError { message: format!("{call} failed: {error}"), out_of_memory }
+    let hint = match error.raw_os_error() {
+        Some(libc::EFBIG) => ". Shared memory counts as a file: raise `ulimit -f`",
+        _ => "",
+    };
+    NativeError { message: format!("{call} failed: {error}{hint}"), out_of_memory }
 }
 
 fn check(call: &str, status: c_int) -> Result<(), NativeError> {
@@ -87,18 +126,15 @@ impl Backend for Host {
     }
 
     fn reserve(&self, size: usize) -> Result<usize, NativeError> {
-        map(size, libc::PROT_NONE, libc::MAP_NORESERVE)
+        addresses::taken(map(size, libc::PROT_NONE, libc::MAP_NORESERVE))
     }
 
     fn spare_addresses(&self) -> usize {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-        // SAFETY: `limit` is a valid place for the result.
-        unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
-        limit.rlim_cur as usize / 32
+        addresses::spare()
     }
 
     fn unreserve(&self, range: Span) -> Result<(), NativeError> {
-        unmap(range)
+        addresses::returned(unmap(range))
     }
 
     fn commit(&self, pages: Span) -> Result<(), NativeError> {
@@ -111,15 +147,18 @@ impl Backend for Host {
     fn decommit(&self, pages: Span) -> Result<(), NativeError> {
         let addr = pages.addr() as *mut c_void;
         // SAFETY: the pages lie in a range from `reserve`, and hold no block.
-        check("madvise", unsafe { libc::madvise(addr, pages.size(), libc::MADV_DONTNEED) })
+        let advise =
+            |advice| check("madvise", unsafe { libc::madvise(addr, pages.size(), advice) });
+        // The first refuses pages that the program has locked, with `mlockall` for example.
+        advise(libc::MADV_DONTNEED).or_else(|error| advise(MADV_DONTNEED_LOCKED).map_err(|_| error))
     }
 
     fn alloc_segment(&self, size: usize) -> Result<usize, NativeError> {
-        map(size, READ_WRITE, 0)
+        self.take(size, || map(size, READ_WRITE, 0))
     }
 
     fn free_segment(&self, segment: Span) -> Result<(), NativeError> {
-        unmap(segment)
+        unmap(segment).map(|()| self.count_free(segment))
     }
 
     fn alloc_exact(&self, size: usize) -> Result<usize, NativeError> {
@@ -142,11 +181,11 @@ impl Backend for Host {
     }
 
     fn alloc_shared(&self, size: usize) -> Result<usize, NativeError> {
-        share::alloc_host(size)
+        self.take(size, || share::alloc_host(size))
     }
 
     fn free_shared(&self, segment: Span) -> Result<(), NativeError> {
-        share::free_host(segment.addr(), segment.size())
+        share::free_host(segment.addr(), segment.size()).map(|()| self.count_free(segment))
     }
 }
 

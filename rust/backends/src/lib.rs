@@ -1,6 +1,7 @@
 //! Host, CUDA, OpenCL and pinned memory behind the core's [`Backend`](dlpool_core::Backend) trait.
 #![warn(missing_docs)]
 
+mod addresses;
 pub mod cuda;
 mod device;
 pub mod env;

@@ -55,7 +55,7 @@ fn host() -> Description {
         name: brand.filter(|brand| !brand.is_empty()).unwrap_or_else(|| "CPU".into()),
         platform: "Linux".into(),
         version: format!("Linux {}", System::kernel_version().unwrap_or_default()),
-        memory_size: *host::RAM,
+        memory_size: host::ram(),
     }
 }
 

@@ -1,13 +1,12 @@
 //! Allocation by address, with C's conventions: failure is a null pointer, and nothing unwinds.
 
 use std::ffi::c_void;
-use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use dlpool_backends::transfer;
+use dlpool_backends::{env, transfer};
 use dlpool_core::{Allocation, Client, Error, Hold, Label, Obstacle, PAGE, Pool, Request, Stream};
 
 use crate::clients;
@@ -41,11 +40,7 @@ fn alloc(pool: &Pool, request: Request, stream: Option<&Stream>) -> Option<Alloc
     let report = |error: &Error| {
         let plain = matches!(error, Error::OutOfMemory(error) if matches!(error.obstacle, Obstacle::LargerThanDevice(_) | Obstacle::Backend(_)));
         if !plain && !PRINTED.swap(true, Ordering::Relaxed) {
-            let _ = writeln!(
-                io::stderr(),
-                "dlpool: {}",
-                error.to_string().lines().next().unwrap_or("")
-            );
+            env::print_line(format_args!("{}", error.to_string().lines().next().unwrap_or("")));
         }
     };
     pool.alloc(request, stream).inspect_err(report).ok()

@@ -7,12 +7,13 @@ use bytesize::ByteSize;
 use cudarc::driver::sys::{
     CUdevice, CUdevice_attribute, CUdeviceptr, CUmemAccess_flags, CUmemAccessDesc,
     CUmemAllocationGranularity_flags, CUmemAllocationHandleType, CUmemAllocationProp,
-    CUmemAllocationType, CUmemLocation, CUmemLocationType, CUstream,
+    CUmemAllocationType, CUmemLocation, CUmemLocationType,
 };
 use dlpool_core::{Backend, DeviceInfo, Event, NativeError, PAGE, Span, Stream};
 
-use super::{Context, Driver, IpcHandle, create_stream, event};
-use crate::{Device, share};
+use super::stream::NON_BLOCKING;
+use super::{Context, Driver, IpcHandle, event};
+use crate::{Device, addresses, share};
 
 pub(crate) struct Cuda {
     info: DeviceInfo,
@@ -103,18 +104,25 @@ impl Backend for Cuda {
     }
 
     fn reserve(&self, size: usize) -> Result<usize, NativeError> {
-        let mut addr = 0;
-        self.context.run(|driver| {
+        addresses::taken(self.context.run(|driver| {
+            let mut addr = 0;
             // SAFETY: `addr` is a valid place for the result.
-            unsafe { driver.cuMemAddressReserve(&mut addr, size, PAGE, 0, 0) }
-        })?;
-        Ok(addr as usize)
+            unsafe { driver.cuMemAddressReserve(&mut addr, size, PAGE, 0, 0) }?;
+            Ok(addr as usize)
+        }))
+    }
+
+    /// A GPU's addresses are the process's too.
+    fn spare_addresses(&self) -> usize {
+        addresses::spare()
     }
 
     fn unreserve(&self, range: Span) -> Result<(), NativeError> {
         let addr = range.addr() as CUdeviceptr;
         // SAFETY: the core passes a whole range from `reserve` with nothing mapped in it.
-        self.context.run(|driver| unsafe { driver.cuMemAddressFree(addr, range.size()) })
+        addresses::returned(
+            self.context.run(|driver| unsafe { driver.cuMemAddressFree(addr, range.size()) }),
+        )
     }
 
     fn commit(&self, pages: Span) -> Result<(), NativeError> {
@@ -169,23 +177,30 @@ impl Backend for Cuda {
 
     /// On a stream of its own, which waits for no other work and breaks no capture.
     fn poison(&self, block: Span) -> Result<(), NativeError> {
-        let stream = create_stream(self.context.index)? as CUstream;
+        let mut stream = std::ptr::null_mut();
         // SAFETY: the core passes a new block, and the stream is destroyed after its last use.
         self.context.run(|driver| unsafe {
+            driver.cuStreamCreate(&mut stream, NON_BLOCKING)?;
             let filled =
                 driver.cuMemsetD8Async(block.addr() as CUdeviceptr, 0xFF, block.size(), stream);
-            filled.and(driver.cuStreamSynchronize(stream)).and(driver.cuStreamDestroy_v2(stream))
+            // The block is handed out even after an error, so the fill must not be left running.
+            let done = driver.cuStreamSynchronize(stream).or_else(|_| driver.cuCtxSynchronize());
+            filled.and(done).and(driver.cuStreamDestroy_v2(stream))
         })
     }
 
+    /// In one entry of the context, so that nothing can fail between an error and its undoing.
     fn alloc_shared(&self, size: usize) -> Result<usize, NativeError> {
-        let addr = self.alloc_segment(size)?;
-        let entered =
-            IpcHandle::of(self.context, addr).and_then(|ipc| share::add_cuda(addr, size, ipc));
-        entered.map(|()| addr).inspect_err(|_| {
-            // SAFETY: nobody has seen the segment.
-            let _ = self.context.run(|driver| unsafe { driver.cuMemFree_v2(addr as CUdeviceptr) });
-        })
+        let mut addr = 0;
+        self.context.run(|driver| {
+            // SAFETY: `addr` is a valid place for the result.
+            unsafe { driver.cuMemAlloc_v2(&mut addr, size) }?;
+            IpcHandle::of(driver, self.context, addr)
+                .and_then(|ipc| share::add_cuda(addr as usize, size, ipc))
+                // SAFETY: nobody has seen the segment.
+                .inspect_err(|_| _ = unsafe { driver.cuMemFree_v2(addr) })
+        })?;
+        Ok(addr as usize)
     }
 
     fn free_shared(&self, segment: Span) -> Result<(), NativeError> {

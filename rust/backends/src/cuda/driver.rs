@@ -5,18 +5,22 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong, c_void};
 use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{self, *};
 use dlpool_core::NativeError;
 use libloading::Library;
+use once_cell::race::OnceBox;
 
 use crate::env;
 
 const OUT_OF_MEMORY: u32 = CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
+const NOT_INITIALIZED: u32 = CUresult::CUDA_ERROR_NOT_INITIALIZED as u32;
 const STUB_LIBRARY: u32 = CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
 const NO_DEVICE: u32 = CUresult::CUDA_ERROR_NO_DEVICE as u32;
+
+const NO_FORK: &str =
+    "the CUDA driver does not survive fork; start the process with the \"spawn\" method";
 
 /// A function that is marked `unless CODE` is a question: that code is its `false`.
 macro_rules! functions {
@@ -140,7 +144,9 @@ struct Unavailable {
     no_gpu: bool,
 }
 
-static DRIVER: OnceLock<Result<Driver, Unavailable>> = OnceLock::new();
+static DRIVER: OnceBox<Result<Driver, Unavailable>> = OnceBox::new();
+/// Set before the first call, which takes seconds.
+static FOUND: AtomicBool = AtomicBool::new(false);
 static FORKED: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -148,14 +154,12 @@ impl Driver {
     /// The process's driver, started on first use.
     pub fn get() -> Result<&'static Self, NativeError> {
         if FORKED.load(Ordering::Relaxed) {
-            return Err(NativeError::other(
-                "the CUDA driver does not survive fork; start the process with the \"spawn\" method",
-            ));
+            return Err(NativeError::other(NO_FORK));
         }
         if EXITING.load(Ordering::Relaxed) {
             return Err(NativeError::other("the process is exiting"));
         }
-        DRIVER.get_or_init(Self::start).as_ref().map_err(|why| why.error.clone())
+        DRIVER.get_or_init(|| Self::start().into()).as_ref().map_err(|why| why.error.clone())
     }
 
     pub fn is_usable() -> bool {
@@ -164,12 +168,14 @@ impl Driver {
 
     fn start() -> Result<Self, Unavailable> {
         // SAFETY: loading the driver's library runs only its own initialisers.
-        let Some(library) = (unsafe { is_culib_present().then(|| culib()) }) else {
+        if !unsafe { is_culib_present() } {
             let error =
                 NativeError::other("no CUDA driver was found (libcuda.so.1 could not be loaded)");
             return Err(Unavailable { error, no_gpu: true });
-        };
-        let (mut driver, mut status) = Self::init(library);
+        }
+        FOUND.store(true, Ordering::SeqCst);
+        // SAFETY: as above.
+        let (mut driver, mut status) = Self::init(unsafe { culib() });
         // cudarc prefers `libcuda.so`, which may be a toolkit's stub that hides the real driver.
         if status == Some(STUB_LIBRARY)
             // SAFETY: as above.
@@ -177,8 +183,11 @@ impl Driver {
         {
             (driver, status) = Self::init(Box::leak(Box::new(library)));
         }
+        // That is its answer in the child of a process in which any library had started it.
+        let hint =
+            if status == Some(NOT_INITIALIZED) { format!("; {NO_FORK}") } else { String::new() };
         driver.check("cuInit", status).map_err(|cause| Unavailable {
-            error: NativeError::other(format!("the CUDA driver did not start ({cause})")),
+            error: NativeError::other(format!("the CUDA driver did not start ({cause}){hint}")),
             no_gpu: matches!(status, Some(STUB_LIBRARY | NO_DEVICE)),
         })?;
         extern "C" fn mark_exiting() {
@@ -237,7 +246,8 @@ pub(crate) fn has_device() -> Result<bool, NativeError> {
     }
 }
 
-/// Keeps a forked child from calling the driver that its parent started.
+/// Keeps a forked child from calling the driver that its parent started, or was starting.
 pub(crate) fn mark_forked() {
-    FORKED.store(matches!(DRIVER.get(), Some(Ok(_))), Ordering::Relaxed);
+    FORKED
+        .store(DRIVER.get().map_or(FOUND.load(Ordering::SeqCst), Result::is_ok), Ordering::Relaxed);
 }

@@ -25,12 +25,15 @@ fn uuid_of(index: u32) -> Result<[c_char; 16], NativeError> {
 }
 
 impl IpcHandle {
-    pub fn of(context: Context, segment: usize) -> Result<Self, NativeError> {
+    /// The context must be current.
+    pub fn of(
+        driver: &Driver,
+        context: Context,
+        segment: CUdeviceptr,
+    ) -> Result<Self, NativeError> {
         let mut handle = CUipcMemHandle { reserved: [0; 64] };
         // SAFETY: `handle` is a valid place for the result.
-        context.run(|driver| unsafe {
-            driver.cuIpcGetMemHandle(&mut handle, segment as CUdeviceptr)
-        })?;
+        unsafe { driver.cuIpcGetMemHandle(&mut handle, segment) }?;
         Ok(Self { memory: handle.reserved, uuid: uuid_of(context.index)? })
     }
 

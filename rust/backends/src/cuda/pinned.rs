@@ -8,7 +8,7 @@ use cudarc::driver::sys::CU_MEMHOSTALLOC_PORTABLE;
 use dlpool_core::{Backend, DeviceInfo, Event, NativeError, Span, Stream};
 
 use super::{Context, event};
-use crate::host::{self, RAM};
+use crate::host;
 
 pub(crate) struct Pinned {
     info: DeviceInfo,
@@ -22,7 +22,7 @@ impl Pinned {
         let info = DeviceInfo {
             name: "pinned".into(),
             memory: "host".into(),
-            memory_size: *RAM,
+            memory_size: host::ram(),
             can_page: false,
             has_driver: true,
             stream_ordered: false,

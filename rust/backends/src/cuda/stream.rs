@@ -14,6 +14,8 @@ use crate::Device;
 pub const LEGACY: usize = 1;
 /// The handle of each thread's own default stream.
 const PER_THREAD: usize = 2;
+/// The flag of a stream that is not tied to the default stream.
+pub(super) const NON_BLOCKING: u32 = 1;
 
 /// A device's legacy default stream.
 pub fn default_stream(device: u32) -> Stream {
@@ -83,7 +85,6 @@ fn device_of(driver: &Driver, handle: usize, id: u64) -> Result<u32, NativeError
 
 /// Makes a stream that lives as long as the process, and is not tied to the default stream.
 pub fn create_stream(device: u32) -> Result<usize, NativeError> {
-    const NON_BLOCKING: u32 = 1;
     let (context, mut stream) = (Context::of(device)?, ptr::null_mut());
     // SAFETY: `stream` is a valid place for the result.
     context.run(|driver| unsafe { driver.cuStreamCreate(&mut stream, NON_BLOCKING) })?;

@@ -12,13 +12,12 @@ use dlpool_core::NativeError;
 pub(super) type Native<T> = Result<T, NativeError>;
 pub(super) type Raw = *mut c_void;
 
-static STARTED: AtomicBool = AtomicBool::new(false);
 static FORKED: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
 
-/// Keeps a forked child from calling the runtime that its parent started.
+/// Keeps a forked child from calling the runtime that its parent started, or was starting.
 pub(crate) fn mark_forked() {
-    FORKED.store(STARTED.load(Ordering::Relaxed), Ordering::Relaxed);
+    FORKED.store(super::devices::has_started(), Ordering::Relaxed);
 }
 
 /// Comes before every call, and before every lock that a child may have inherited closed.
@@ -39,9 +38,7 @@ pub(super) fn start<T>(calls: impl FnOnce() -> Native<T>) -> Native<T> {
     extern "C" fn mark_exiting() {
         EXITING.store(true, Ordering::Relaxed);
     }
-    STARTED.store(true, Ordering::Relaxed);
     let outcome = dlpool_core::without_signals(calls);
-    STARTED.store(outcome.is_ok(), Ordering::Relaxed);
     // SAFETY: a plain function. Being registered after the runtime's handlers, it runs first.
     unsafe { libc::atexit(mark_exiting) };
     outcome
@@ -89,12 +86,18 @@ impl Drop for Object {
     }
 }
 
-/// Makes the call that enqueues a command, and waits for the command.
+/// Makes the call that gives a queue a command, and waits for the command.
 ///
 /// # Safety
 /// `enqueue` must give a new event.
-pub(super) unsafe fn run(name: &str, enqueue: impl FnOnce() -> Result<Raw, i32>) -> Native<()> {
+pub(super) unsafe fn run(
+    name: &str,
+    on: Raw,
+    enqueue: impl FnOnce() -> Result<Raw, i32>,
+) -> Native<()> {
     // SAFETY: the caller vouches for the event.
     let event = unsafe { Object::new(call(name, enqueue)?, cl3::event::release_event) };
+    // The command must not be left running: its block may go to another user next.
     call(name, || cl3::event::wait_for_events(&[event.raw()]))
+        .inspect_err(|_| _ = cl3::command_queue::finish(on))
 }

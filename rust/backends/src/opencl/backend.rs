@@ -9,8 +9,7 @@ use super::context::Context;
 use super::devices;
 use super::lend::Borrowers;
 use super::segment::{Region, Segment, too_large};
-use crate::host::{self, RAM};
-use crate::{Device, DeviceError};
+use crate::{Device, DeviceError, host};
 
 pub(crate) struct OpenCl {
     info: DeviceInfo,
@@ -25,7 +24,7 @@ impl OpenCl {
         let info = DeviceInfo {
             memory: if pinned || context.unified { "host".into() } else { name.clone() },
             name,
-            memory_size: if pinned { *RAM } else { Some(own_size) },
+            memory_size: if pinned { host::ram() } else { Some(own_size) },
             can_page: false,
             has_driver: true,
             stream_ordered: false,

@@ -145,8 +145,7 @@ impl Context {
             let bits = u32::from(ask(device, CL_DEVICE_MEM_BASE_ADDR_ALIGN)?);
             alignment = alignment.max(bits as usize / 8);
             largest = largest.min(u64::from(ask(device, CL_DEVICE_MAX_MEM_ALLOC_SIZE)?) as usize);
-            unified &=
-                ask(device, CL_DEVICE_HOST_UNIFIED_MEMORY).is_ok_and(|is| u32::from(is) != 0);
+            unified &= devices::is_unified(device)?;
         }
         let own_queue = Queue::new(object.raw(), queue.owner(CL_QUEUE_DEVICE)?)?;
         let lending = probe::lending(object.raw(), &own_queue, unified)?;

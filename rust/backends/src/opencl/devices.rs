@@ -2,9 +2,10 @@
 
 use std::ffi::c_void;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cl3::device::*;
-use cl3::error_codes::CL_PLATFORM_NOT_FOUND_KHR;
+use cl3::error_codes::{CL_INVALID_VALUE, CL_PLATFORM_NOT_FOUND_KHR};
 use cl3::info_type::InfoType;
 use cl3::platform::{CL_PLATFORM_NAME, CL_PLATFORM_VERSION, get_platform_ids, get_platform_info};
 use dlpool_core::NativeError;
@@ -40,13 +41,30 @@ pub(super) fn ask(device: Raw, question: u32) -> Native<InfoType> {
     call("clGetDeviceInfo", || get_device_info(device, question))
 }
 
+/// Whether a device shares the host's memory. From OpenCL 2.0 it need not know the question.
+pub(super) fn is_unified(device: Raw) -> Native<bool> {
+    call("clGetDeviceInfo", || match get_device_info(device, CL_DEVICE_HOST_UNIFIED_MEMORY) {
+        Err(CL_INVALID_VALUE) => Ok(false),
+        answer => answer.map(|answer| u32::from(answer) != 0),
+    })
+}
+
+static LISTED: OnceLock<Native<Vec<Listed>>> = OnceLock::new();
+/// Set before `LISTED` is entered, so that no child waits for it.
+static ASKED: AtomicBool = AtomicBool::new(false);
+
+/// Whether a runtime may be running, or starting.
+pub(super) fn has_started() -> bool {
+    LISTED.get().map_or(ASKED.load(Ordering::SeqCst), Result::is_ok)
+}
+
 /// The devices, of which there is at least one. The first call loads the library.
 pub(crate) fn listed() -> Result<&'static [Listed], DeviceError> {
-    static LISTED: OnceLock<Native<Vec<Listed>>> = OnceLock::new();
     let failed = |error| DeviceError::Driver(Device::OpenCl(0), error);
     prepare()?;
     api::usable().map_err(failed)?;
     let shown = env::AF_OPENCL_DEVICE_TYPE.get()?.unwrap_or(DeviceType::All);
+    ASKED.store(true, Ordering::SeqCst);
     let listed = LISTED.get_or_init(|| {
         let mut devices = api::start(discover)?;
         let all = devices.len();

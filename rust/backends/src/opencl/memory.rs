@@ -77,7 +77,9 @@ impl Mem {
 
     pub fn fill(&self, on: &Queue, byte: u8, at: usize, size: usize) -> Native<()> {
         // SAFETY: the event is new.
-        unsafe { run("clEnqueueFillBuffer", || self.enqueue_fill(on, byte, at, size, &[])) }
+        unsafe {
+            run("clEnqueueFillBuffer", on.raw(), || self.enqueue_fill(on, byte, at, size, &[]))
+        }
     }
 
     /// Gives the host's address of some bytes, which is valid until `unmap`.
@@ -86,20 +88,24 @@ impl Mem {
             (CL_MAP_READ | if writable { CL_MAP_WRITE } else { 0 }, ptr::null_mut());
         let _alone = lock(&MAPPING)?;
         // SAFETY: the runtime checks the range, and the event is new.
-        unsafe {
-            run("clEnqueueMapBuffer", || {
+        let outcome = unsafe {
+            run("clEnqueueMapBuffer", on.raw(), || {
                 let (on, mem, none) = (on.raw(), self.raw(), ptr::null());
                 queue::enqueue_map_buffer(on, mem, CL_BLOCKING, flags, at, size, &mut host, 0, none)
             })
-        }?;
-        Ok(host as usize)
+        };
+        if outcome.is_err() && !host.is_null() {
+            // Only the wait has failed, and a mapping would keep the object alive.
+            let _ = self.unmap(on, host as usize);
+        }
+        outcome.map(|()| host as usize)
     }
 
     pub fn unmap(&self, on: &Queue, host: usize) -> Native<()> {
         let _alone = lock(&MAPPING)?;
         // SAFETY: the runtime checks the address, and the event is new.
         unsafe {
-            run("clEnqueueUnmapMemObject", || {
+            run("clEnqueueUnmapMemObject", on.raw(), || {
                 queue::enqueue_unmap_mem_object(on.raw(), self.raw(), host as Raw, 0, ptr::null())
             })
         }

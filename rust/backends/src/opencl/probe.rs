@@ -79,6 +79,6 @@ fn outlives_its_commands(mem: Mem, context: Raw, queue: &Queue, byte: u8) -> Nat
         let outlives = waited || destroyed.recv_timeout(GRACE) == Err(RecvTimeoutError::Timeout);
         drop(asking);
         // SAFETY: the event is new.
-        unsafe { run("clEnqueueFillBuffer", || fill) }.map(|()| outlives)
+        unsafe { run("clEnqueueFillBuffer", queue.raw(), || fill) }.map(|()| outlives)
     })
 }

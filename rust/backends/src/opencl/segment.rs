@@ -137,7 +137,7 @@ impl Region {
         let ((mem, at), on, none) = (self.window()?, self.queue(), ptr::null());
         // SAFETY: the caller vouches for the bytes, and the event is new.
         unsafe {
-            run("clEnqueueReadBuffer", || {
+            run("clEnqueueReadBuffer", on, || {
                 queue::enqueue_read_buffer(
                     on,
                     mem.raw(),
@@ -158,7 +158,7 @@ impl Region {
         let ((mem, at), on, none) = (self.window()?, self.queue(), ptr::null());
         // SAFETY: the caller vouches for the bytes, and the event is new.
         unsafe {
-            run("clEnqueueWriteBuffer", || {
+            run("clEnqueueWriteBuffer", on, || {
                 queue::enqueue_write_buffer(
                     on,
                     mem.raw(),
@@ -183,7 +183,7 @@ impl Region {
         let (on, to, from, none) = (self.queue(), to.raw(), from.raw(), ptr::null());
         // SAFETY: the runtime checks the ranges, and the event is new.
         unsafe {
-            run("clEnqueueCopyBuffer", || {
+            run("clEnqueueCopyBuffer", on, || {
                 queue::enqueue_copy_buffer(on, from, to, from_at, to_at, self.size, 0, none)
             })
         }

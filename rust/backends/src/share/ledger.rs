@@ -1,7 +1,7 @@
 //! The layout of a process's memfd, and the locks on it.
 //!
-//! Records come first, and segments from `FIRST_SEGMENT` on. The file is sparse, and the offset of
-//! a segment is never used again.
+//! Records come first, with no unwritten one between them, and segments from `FIRST_SEGMENT` on.
+//! The file is sparse, and the offset of a segment is never used again.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
@@ -9,13 +9,13 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 use std::{mem, process};
 
 use bytemuck::{Pod, Zeroable};
-use dlpool_core::NativeError;
+use dlpool_core::{NativeError, PAGE};
 use nix::fcntl::{FallocateFlags, FcntlArg, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{Whence, lseek};
@@ -129,15 +129,16 @@ impl Ledger {
 
     /// Opens another process's ledger. A process must have it open only once.
     pub fn open(owner: Owner) -> Result<Self, OpenError> {
-        let check = |path: &str| {
-            let expected = format!("/memfd:{} (deleted)", name(owner.nonce));
-            let is_it = fs::read_link(path)?.as_os_str() == &*expected;
-            if is_it { Ok(()) } else { Err(io::Error::from(ErrorKind::NotFound)) }
-        };
         let path = format!("/proc/{}/fd/{}", owner.pid, owner.fd);
-        let opened = check(&path).and_then(|()| {
-            let file = File::options().read(true).write(true).open(&path)?;
-            check(&format!("/proc/self/fd/{}", file.as_raw_fd())).map(|()| file)
+        // The numbers may name any file by now. A path descriptor neither opens it nor, when it is
+        // closed, lifts this process's locks on it.
+        let found = File::options().read(true).custom_flags(libc::O_PATH).open(&path);
+        let opened = found.and_then(|found| {
+            let link = format!("/proc/self/fd/{}", found.as_raw_fd());
+            if *fs::read_link(&link)? != *format!("/memfd:{} (deleted)", name(owner.nonce)) {
+                return Err(ErrorKind::NotFound.into());
+            }
+            File::options().read(true).write(true).open(&link)
         });
         match opened {
             Ok(file) => Ok(Self { file, owner, marks: Mutex::default() }),
@@ -151,7 +152,7 @@ impl Ledger {
 
     pub fn read(&self, slot: u64) -> Result<Record, NativeError> {
         let mut record = Record::zeroed();
-        let at = slot % SLOTS * size_of::<Record>() as u64;
+        let at = slot * size_of::<Record>() as u64;
         let read = self.file.read_exact_at(bytemuck::bytes_of_mut(&mut record), at);
         read.map(|()| record).map_err(|error| failure("pread", error))
     }
@@ -190,11 +191,43 @@ impl Ledger {
         fcntl(&self.file, FcntlArg::F_OFD_SETLKW(&flock(libc::F_RDLCK, ALIVE))).map(drop)
     }
 
-    /// Returns a segment's memory, whoever has mapped it.
-    pub fn punch(&self, segment: &Segment) -> Result<(), NativeError> {
+    /// Takes the memory of some bytes. A signal undoes a call, so each takes only one page.
+    pub fn fill(&self, bytes: Range<u64>) -> io::Result<()> {
+        for at in bytes.clone().step_by(PAGE) {
+            let size = (bytes.end - at).min(PAGE as u64);
+            let take = || fallocate(&self.file, FallocateFlags::empty(), at as i64, size as i64);
+            while let Err(error) = take() {
+                if error != nix::Error::EINTR {
+                    return Err(error.into());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the memory of some bytes, whoever has mapped it.
+    pub fn punch(&self, bytes: Range<u64>) -> Result<(), NativeError> {
         let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        fallocate(&self.file, mode, segment.offset as i64, segment.size as i64)
+        fallocate(&self.file, mode, bytes.start as i64, (bytes.end - bytes.start) as i64)
             .map_err(|error| failure("fallocate", error.into()))
+    }
+
+    /// After the owner's end, returns every segment of which no process has a block open.
+    pub fn punch_all_but_open(&self) -> Result<(), NativeError> {
+        let mut open = BTreeMap::new();
+        for slot in 0..SLOTS {
+            match self.read(slot)? {
+                record if record.token == 0 => break,
+                record if self.is_marked(record.marks())? => {
+                    open.insert(record.segment.offset, record.segment.range().end);
+                }
+                _ => {}
+            }
+        }
+        let end = self.file.metadata().map_err(|error| failure("stat", error))?.len();
+        let starts = [FIRST_SEGMENT].into_iter().chain(open.values().copied());
+        let gaps = starts.zip(open.keys().copied().chain([end])).map(|(start, end)| start..end);
+        gaps.filter(|gap| !gap.is_empty()).try_for_each(|gap| self.punch(gap))
     }
 
     pub fn is_punched(&self, segment: &Segment) -> bool {

@@ -12,6 +12,7 @@ use super::{Handle, books};
 struct Entry {
     ledger: Arc<Ledger>,
     slot: u64,
+    /// With the terms that it had at first.
     record: Record,
 }
 
@@ -30,8 +31,14 @@ impl Drop for Entry {
 /// The end of a loan: nobody has the block open, and nobody can open it.
 impl Event for Entry {
     fn is_done(&self) -> Result<bool, NativeError> {
-        Ok(self.ledger.read(self.slot)?.has(Terms::Withdrawn)
-            && !self.ledger.is_marked(self.record.marks())?)
+        if !self.ledger.read(self.slot)?.has(Terms::Withdrawn) {
+            if self.record.has(Terms::HandedOver) {
+                return Ok(false);
+            }
+            // The offer could not do it when it was dropped.
+            self.set(Terms::Withdrawn)?;
+        }
+        Ok(!self.ledger.is_marked(self.record.marks())?)
     }
 
     fn wait(&self, _stream: Option<&Stream>) -> Result<(), NativeError> {
@@ -79,13 +86,15 @@ impl Offer {
         }
         own.last_token += 1;
         let (token, start) = (own.last_token, addr - segment.addr);
-        let (ledger, slot) =
-            (own.ledger.clone(), own.slots.insert(terms == Terms::HandedOver) as u64);
+        let (ledger, slot) = (own.ledger.clone(), own.slots.vacant_key() as u64);
+        let record = Record { terms: terms as u64, token, segment, start, nbytes };
+        // A read can see half a write: the new terms must never stand beside the slot's last token.
+        ledger.write(slot, &Record { terms: Terms::Withdrawn as u64, ..record })?;
+        ledger.write(slot, &record)?;
+        own.slots.insert(terms == Terms::HandedOver);
         drop(books);
         let handle = Handle { owner: ledger.owner, slot, token };
-        let entry =
-            Entry { ledger, slot, record: Record { terms: 0, token, segment, start, nbytes } };
-        entry.set(terms)?;
+        let entry = Entry { ledger, slot, record };
         Ok(Self { pool: pool.clone(), held: Some((pool.export(block, false), entry)), handle })
     }
 
@@ -96,10 +105,10 @@ impl Offer {
 
     /// Freezes the block unless something can write to it, in this process or in another.
     pub fn freeze(&self) -> Result<Result<(), Writer>, NativeError> {
-        let Some((hold, entry)) = self.held.as_ref().filter(|(hold, _)| !self.pool.is_frozen(hold))
-        else {
-            return Ok(Ok(()));
-        };
+        let Some((hold, entry)) = &self.held else { return Ok(Ok(())) };
+        if self.pool.is_frozen(hold) {
+            return entry.set(Terms::Frozen).map(Ok);
+        }
         entry.set(Terms::Freezing)?;
         let marks = entry.record.marks();
         let outcome = entry
@@ -117,7 +126,7 @@ impl Drop for Offer {
         match self.held.take() {
             Some(inherited) if self.handle.owner.pid != process::id() => mem::forget(inherited),
             Some((hold, entry)) => {
-                // If this fails, the loan never ends, which is safe.
+                // If this fails, the pool's next look tries again.
                 let _ = entry.set(Terms::Withdrawn);
                 self.pool.release_when(hold, Arc::new(entry));
             }

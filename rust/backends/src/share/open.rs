@@ -4,16 +4,23 @@ use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use bytemuck::Zeroable;
 use dlpool_core::{Keeper, NativeError, without_signals};
 
-use super::ledger::{Ledger, Mark, Owner, Record, Segment, Terms};
+use super::ledger::{Ledger, Mark, Owner, Record, SLOTS, Segment, Terms};
 use super::mapping::Mapping;
 use super::{Handle, OpenError, books, lock};
 use crate::Device;
 use crate::cuda::{IpcHandle, IpcMapping};
+
+/// Freezing takes three system calls. An owner that takes this long has been stopped.
+const PATIENCE: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_millis(1);
+/// How soon a peer's thread repeats a call that has failed.
+const RETRY: Duration = Duration::from_millis(50);
 
 /// A process whose blocks this one has opened.
 pub(super) struct Peer {
@@ -100,19 +107,22 @@ impl Peer {
 
     /// Waits for the owner's end. Then its memory is held only by what this process has mapped.
     fn outlive(&self) {
-        while self.ledger.await_owners_end() == Err(nix::Error::EINTR) {}
-        if self.ledger.has_live_owner().is_ok_and(|alive| !alive) {
-            books().peers.remove(&self.ledger.owner);
-            for mapping in lock(&self.mappings).values() {
-                if self.ledger.is_marked(mapping.segment.range()).is_ok_and(|open| !open) {
-                    let _ = self.ledger.punch(&mapping.segment);
-                }
-            }
+        // A wait that has failed, or was interrupted, only makes this poll.
+        while self.ledger.await_owners_end().is_err()
+            && !matches!(self.ledger.has_live_owner(), Ok(false))
+        {
+            thread::sleep(RETRY);
         }
+        books().peers.remove(&self.ledger.owner);
+        // If this fails, the memory goes when the last block is closed.
+        let _ = self.ledger.punch_all_but_open();
     }
 
     fn hold(&self, handle: Handle) -> Result<(Record, Mark), OpenError> {
-        let ledger = &self.ledger;
+        let (ledger, start) = (&self.ledger, Instant::now());
+        if handle.slot >= SLOTS {
+            return Err(OpenError::Released);
+        }
         loop {
             let record = ledger.read(handle.slot)?;
             if record.token != handle.token || record.has(Terms::Withdrawn) {
@@ -127,7 +137,13 @@ impl Peer {
                 return Ok((record, mark));
             }
             drop(mark);
-            thread::yield_now();
+            if start.elapsed() > PATIENCE {
+                let pid = handle.owner.pid;
+                let message =
+                    format!("process {pid} has stopped, or failed, while it froze this buffer");
+                return Err(NativeError::other(message).into());
+            }
+            thread::sleep(PAUSE);
         }
     }
 

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 use dlpool_core::{NativeError, PAGE};
-use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::ledger::{FIRST_SEGMENT, Ledger, Segment};
 use super::mapping::Mapping;
@@ -61,15 +60,10 @@ pub(crate) fn alloc_host(size: usize) -> Result<usize, NativeError> {
     let begun = segment.range().step_by(PAGE).try_for_each(|at| ledger.file.write_all_at(&[0], at));
     let filled = begun.and_then(|()| match size >= PAGE && mapping.collapse() {
         true => Ok(()),
-        false => Ok(fallocate(
-            &ledger.file,
-            FallocateFlags::empty(),
-            segment.offset as i64,
-            size as i64,
-        )?),
+        false => ledger.fill(segment.offset..segment.offset + size as u64),
     });
     if let Err(error) = filled {
-        let _ = ledger.punch(&segment);
+        let _ = ledger.punch(segment.range());
         return Err(failure("filling a memfd", error));
     }
     let addr = mapping.addr;
@@ -82,7 +76,7 @@ pub(crate) fn alloc_host(size: usize) -> Result<usize, NativeError> {
 pub(crate) fn free_host(addr: usize, size: usize) -> Result<(), NativeError> {
     let found =
         books().own.as_ref().and_then(|own| Some((own.ledger.clone(), *own.segments.get(&addr)?)));
-    found.map_or(Ok(()), |(ledger, segment)| ledger.punch(&segment))?;
+    found.map_or(Ok(()), |(ledger, segment)| ledger.punch(segment.range()))?;
     let segment = Segment { size: size.next_multiple_of(PAGE) as u64, ..Segment::zeroed() };
     forget(addr, || {
         drop(Mapping { addr, segment });

@@ -1,11 +1,11 @@
 //! Copies and fills of host memory, on several threads where that pays.
 
 use std::num::NonZeroUsize;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{ptr, thread};
 
 use dlpool_core::{PAGE, without_signals};
+use once_cell::race::OnceNonZeroUsize;
 
 /// Sets bytes to zero. With `lazy`, whole pages go to the system, which zeroes them on first use.
 ///
@@ -41,12 +41,14 @@ pub unsafe fn copy(to: usize, from: usize, size: usize) {
 const BYTES_PER_THREAD: usize = 2 * PAGE;
 
 /// One core cannot fill the memory bus, and a few can.
-static THREADS: LazyLock<usize> =
-    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZeroUsize::get).min(4));
+fn threads() -> usize {
+    static CORES: OnceNonZeroUsize = OnceNonZeroUsize::new();
+    CORES.get_or_init(|| thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)).get().min(4)
+}
 
 /// Calls `work(offset, size)` for parts that cover `size` bytes.
 pub fn in_parts(size: usize, work: impl Fn(usize, usize) + Sync) {
-    if size < 2 * BYTES_PER_THREAD || *THREADS == 1 {
+    if size < 2 * BYTES_PER_THREAD || threads() == 1 {
         return work(0, size);
     }
     let next = AtomicUsize::new(0);
@@ -58,7 +60,7 @@ pub fn in_parts(size: usize, work: impl Fn(usize, usize) + Sync) {
         }
     };
     thread::scope(|scope| {
-        for _ in 1..THREADS.min(size / BYTES_PER_THREAD) {
+        for _ in 1..threads().min(size / BYTES_PER_THREAD) {
             // If a thread cannot start, the others do its share.
             let _ = without_signals(|| thread::Builder::new().spawn_scoped(scope, take_parts));
         }
