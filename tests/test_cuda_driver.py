@@ -1,14 +1,11 @@
-"""Finding the CUDA driver, and living with one that fails."""
+"""Finding and starting the CUDA driver."""
 
-import itertools
 import os
 import subprocess
 
 import gpu
-import numpy as np
 import pytest
-import standin
-from helpers import MIB, run
+from helpers import run
 
 import dlpool
 
@@ -68,49 +65,3 @@ def test_a_device_that_cannot_page_gets_segments():
         print(pool.paging, standin.calls("cuMemAlloc"), standin.calls("cuMemCreate"), values)
     """
     assert run(script, FAKE_CUDA_PAGING="0") == "False 1 0 [1, 2]"
-
-
-# The calls that only undo another, such as cuCtxPopCurrent, cannot fail on a working driver.
-FALLIBLE = """
-    cuCtxPushCurrent cuCtxRecordEvent cuDevicePrimaryCtxGetState cuStreamIsCapturing cuStreamQuery
-    cuMemAlloc cuMemFree cuMemHostAlloc cuMemFreeHost cuMemCreate cuMemMap cuMemSetAccess cuMemUnmap
-    cuMemcpyHtoDAsync cuMemcpyDtoHAsync cuMemsetD8Async cuStreamWaitEvent
-    cuEventCreate cuEventRecord cuEventQuery cuEventSynchronize
-""".split()  # noqa: SIM905
-
-
-def driver_bytes(name):
-    return standin.pinned_bytes() if name == "pinned" else standin.device_bytes()
-
-
-@gpu.standin_needed
-@pytest.mark.parametrize(("name", "paging"), [("cuda", True), ("cuda", False), ("pinned", False)])
-@pytest.mark.parametrize("code", [2, 999, 12345])
-def test_each_driver_call_may_fail_without_a_leak_or_a_wrong_byte(name, paging, code):
-    data = np.arange(MIB + 1, dtype=np.int32)
-
-    def use(pool):
-        with pool.zeros(100, "int8"), pool.asarray(data) as buf:
-            assert np.array_equal(buf.numpy(), data)
-        pool.collect()
-
-    def settle(pool):
-        for each in (pool, dlpool.get_pool("pinned")):
-            each.collect()
-
-    pool = dlpool.Pool(name, paging=paging, debug=False)
-    use(pool)
-    settle(pool)
-    before, errors = driver_bytes(name), []
-    for function, after in itertools.product(FALLIBLE, range(5)):
-        standin.fail(function, code, after=after)
-        try:
-            use(pool)
-        except (dlpool.DeviceError, dlpool.OutOfMemoryError) as error:
-            errors.append((function, str(error)))
-        standin.clear_failures()
-        settle(pool)
-        assert (pool.stats().reserved_bytes, driver_bytes(name)) == (0, before)
-    assert errors
-    assert all(function in message and str(code) in message for function, message in errors)
-    use(pool)

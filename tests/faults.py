@@ -1,0 +1,141 @@
+"""Makes each native call of a scenario fail in turn. It runs in a process of its own.
+
+Calls that only undo another, such as `cuCtxPopCurrent` or `clReleaseEvent`, are left alone: they
+cannot fail on a working system, and there would be no way to answer that.
+"""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import standin
+from helpers import ROOT, eventually
+
+import dlpool
+
+FOR_EVER = 1 << 62
+UNDOING = {
+    *["cuCtxPopCurrent", "cuThreadExchangeStreamCaptureMode", "cuMemRelease", "cuStreamDestroy"],
+    *["cuIpcCloseMemHandle", "cuMemAddressFree"],
+}
+
+
+@functools.cache
+def _build(*flags):
+    folder = tempfile.TemporaryDirectory()
+    library = str(Path(folder.name, "shim.so"))
+    source = ROOT / "tests" / "shim.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, *flags, "-ldl"], check=True)
+    return folder, library
+
+
+def system_shim():
+    """The environment of a process whose dlpool reaches libc through shim.c."""
+    return {"LD_PRELOAD": _build()[1]}
+
+
+def opencl_shim():
+    """The same for the OpenCL library."""
+    return {"OPENCL_DYLIB_PATH": _build("-DOPENCL", "-Wl,--no-as-needed", "-l:libOpenCL.so.1")[1]}
+
+
+class Shim:
+    """The controls of shim.c, in the process that has it. The argument names its variable."""
+
+    def __init__(self, variable="LD_PRELOAD"):
+        self.library = ctypes.CDLL(os.environ[variable])
+
+    def __getitem__(self, name):
+        kind = ctypes.c_char_p if name in ("failed", "slow") else ctypes.c_long
+        return kind.in_dll(self.library, f"shim_{name}")
+
+    def each_fault(self, code, lasting):
+        """Arms one fault after the other, each for the time between two steps of the iteration."""
+        for number in itertools.count():
+            self["count"].value, self["failures"].value = 0, 0
+            self["first"].value, self["last"].value = number, FOR_EVER if lasting else number
+            self["code"].value = code
+            yield f"call {number}"
+            if not self["failures"].value:
+                return
+
+    def disarm(self):
+        """Returns the name of a call that failed, if any."""
+        self["code"].value = 0
+        return self["failures"].value and self["failed"].value.decode()
+
+    @contextlib.contextmanager
+    def stalling(self, text, thread):
+        """Starts a thread, and stops it in the first call whose name or path contains `text`."""
+        self["slow"].value = kept = text.encode()
+        thread.start()
+        eventually(lambda: self["stalled"].value)
+        yield kept
+        self["stalled"].value = 0
+        thread.join()
+
+
+class Driver:
+    """The same for the stand-in, and every function that the backend has."""
+
+    def each_fault(self, code, lasting):
+        source = (ROOT / "rust/backends/src/cuda/driver.rs").read_text()
+        for self.name in sorted(
+            set(re.findall(r"^    (cu[A-Z][a-zA-Z8]+)", source, re.M)) - UNDOING
+        ):
+            for after in itertools.count():
+                self.fatal = standin.calls(self.name) + after
+                standin.fail(self.name, code, after, None if lasting else 1)
+                yield f"{self.name} {after}"
+                if not self.failed:
+                    break
+
+    def disarm(self):
+        standin.clear_failures()
+        self.failed = standin.calls(self.name) > self.fatal
+        return self.failed and self.name
+
+
+def sweep(injector, codes, scenario, taken):
+    """Runs `scenario(pools)` under each fault: alone, and with all later calls failing too.
+
+    It may raise only dlpool's errors. Afterwards the pools that it has listed must be empty, and
+    `taken()`, which asks the system, as before. Prints the number of faults and the calls' names.
+    """
+
+    def settle(pools):
+        for pool in [*pools, *dlpool._shared.pools()]:
+            pool.reset()
+        stats = [pool.stats() for pool in pools]
+        return not any(s.lock_buffers or s.alloc_bytes or s.reserved_bytes for s in stats)
+
+    def attempt(fault):
+        pools, error = [], None
+        try:
+            scenario(pools)
+        except (dlpool.DeviceError, dlpool.OutOfMemoryError) as caught:
+            error = str(caught)
+        finally:
+            name = fault and injector.disarm()
+        assert error is None or (name and re.search("failed|cannot start a thread", error)), error
+        try:
+            eventually(lambda: settle(pools) and (not fault or taken() == before))
+        except AssertionError:
+            stats = [pool.stats() for pool in pools]
+            raise AssertionError(
+                f"{fault}, {name}: {error}; {before} -> {taken()}; {stats}"
+            ) from None
+        return name
+
+    attempt(None)
+    before, failed = taken(), []
+    for code, lasting in itertools.product(codes, [False, True]):
+        failed += filter(None, map(attempt, injector.each_fault(code, lasting)))
+    attempt(None)
+    print(len(failed), *sorted(set(failed)))

@@ -1,0 +1,144 @@
+"""Uses of a pool that take every path to a native call, and what the system says is taken.
+
+Each checks every byte that it reads. A buffer that survives a failed call must keep its own.
+"""
+
+import contextlib
+import multiprocessing
+import os
+from pathlib import Path
+
+import numpy as np
+from helpers import MIB
+
+import dlpool
+from dlpool._share import hand_over
+
+SMALL, LARGE = np.arange(300, dtype=np.int32), np.arange(MIB // 2 + 1, dtype=np.int32)
+
+
+def check(buf, expected):
+    assert np.array_equal(buf.numpy(), expected), "a wrong byte"
+
+
+def make(pools, device, **settings):
+    pools.append(dlpool.Pool(device, **{"debug": False, **settings}))
+    return pools[-1]
+
+
+def copies(pools, device, stream=None, **settings):
+    pool = make(pools, device, **settings)
+    kept = pool.asarray(SMALL, stream=stream)
+    # What a failed call has left behind must not reach the next user of the block.
+    with contextlib.suppress(dlpool.DeviceError, dlpool.OutOfMemoryError):
+        pool.asarray(pool.asarray(LARGE, stream=stream))
+    with pool.zeros(LARGE.shape, "int32") as buf:
+        buf[1:3] = LARGE[1:3]
+        check(buf, np.where(LARGE < 3, LARGE, 0))
+    pool.collect()
+    check(kept, SMALL)
+
+
+def management(pools, device):
+    pool, other = make(pools, device, limit=4 * MIB), make(pools, device)
+    source = other.asarray(SMALL)
+    with pool.adopt(source.ptr, source.nbytes, source) as adopted:
+        source.synchronize()
+        check(adopted, SMALL.view("uint8"))
+    pool.asarray(SMALL).lock()
+    pool.reset()
+    check(pool.asarray(LARGE), LARGE)
+    pool.max_bytes = 0
+    check(pool.asarray(source), SMALL)
+
+
+def streams(pools, first, second):
+    pool, pinned = make(pools, "cuda"), make(pools, "pinned")
+    buf = pool.asarray(pinned.asarray(SMALL), stream=first)
+    buf.record_stream(second)
+    buf.__dlpack__(stream=int(second))
+    assert buf.__cuda_array_interface__
+    check(pinned.asarray(buf), SMALL)
+    check(make(pools, "cuda:1").asarray(buf), SMALL)
+    del buf
+    check(pool.asarray(SMALL, stream=second), SMALL)
+
+
+def lending(pools, queue):
+    pool = make(pools, queue)
+    buf = pool.asarray(SMALL)
+    assert np.array_equal(buf.to_pyopencl(queue).get(), SMALL)
+    check(make(pools, "opencl").asarray(buf), SMALL)
+    assert pool(100).size == 100
+
+
+def offers(pools, device, **settings):
+    pool = make(pools, device, **settings)
+    buf = pool.asarray(LARGE, shared=True)
+    handle = buf.share()
+    with dlpool.open(handle) as opened:
+        opened[0] = 0
+    if device == "host":
+        buf._freeze()
+    opened = dlpool.open(handle)
+    del buf
+    pool.collect()
+    check(opened, LARGE)
+
+
+def own(pipe, device):
+    for _ in iter(pipe.recv, None):
+        buffers = [dlpool.asarray(data, device=device, shared=True) for data in (LARGE, SMALL)]
+        pipe.send(
+            [
+                buffers[0].share(),
+                (hand_over if device == "host" else type(buffers[1]).share)(buffers[1]),
+            ]
+        )
+
+
+def _own_unharmed(pipe, shim):
+    shim.disarm()
+    own(pipe, "host")
+
+
+def start_owner(method, target, argument):
+    context = multiprocessing.get_context(method)
+    pipe, theirs = context.Pipe()
+    process = context.Process(target=target, args=(theirs, argument), daemon=True)
+    process.start()
+    return process, pipe
+
+
+def opening(pipe):
+    pipe.send(True)
+    large, small = map(dlpool.open, pipe.recv())
+    check(large, LARGE)
+    check(small, SMALL)
+    return small
+
+
+def opening_until_the_owner_dies(pools, shim):
+    owner, pipe = start_owner("fork", _own_unharmed, shim)
+    try:
+        kept = opening(pipe)
+    finally:
+        owner.kill()
+        owner.join()
+        owner.close()
+        pipe.close()
+    check(kept, SMALL)
+
+
+def taken_from_the_system():
+    """Descriptors, threads, shared memory, and mappings that may be huge pages."""
+    links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
+    with contextlib.suppress(FileNotFoundError):
+        ledgers = [path.stat().st_blocks >> 6 for path in links if "dlpool-" in os.readlink(path)]
+        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        huge = [
+            int(part.split("\nAnonHugePages:")[0].split("\nRss:")[-1].split()[0])
+            for part in Path("/proc/self/smaps").read_text().split("\nSize:")[1:]
+            if " hg " in part
+        ]
+        return len(links), ledgers, names.count("dlpool-peer\n"), sum(huge)
