@@ -1,13 +1,24 @@
-"""Threads, fork, import and exit."""
+"""Threads, fork, signals, exceptions, import and exit."""
 
+import contextlib
+import gc
+import itertools
 import random
+import subprocess
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import capsules
+import faults
 import gpu
 import numpy as np
+import opencl
 import pytest
 from helpers import MIB, run
+
+import dlpool
+
+CUDA, OPENCL = pytest.param("cuda", marks=gpu.needed), pytest.param("opencl", marks=opencl.needed)
 
 
 def test_threads_never_share_a_block_while_others_collect_and_delete(pool):
@@ -140,3 +151,209 @@ def test_a_daemon_thread_in_a_callback_does_not_abort_the_exit(call):
         time.sleep(0.2)
     """
     assert run(script) == ""
+
+
+@pytest.mark.parametrize(
+    ("call", "use"),
+    [
+        ("meminfo", "dlpool.Pool('host')"),
+        ("self/cgroup", "pool.asarray(bytes(16 << 20))"),
+        pytest.param("write", "dlpool.Pool(device).alloc(1)", marks=gpu.needed),
+    ],
+)
+def test_a_child_does_not_wait_for_what_another_thread_was_doing_at_the_fork(call, use):
+    script = f"""
+        import os, signal, threading, dlpool, faults
+        if {use.startswith("pool")}:
+            pool = dlpool.Pool("host")
+        shim, device, use = faults.Shim(), "cuda", lambda: {use}
+        with shim.stalling({call!r}, threading.Thread(target=use)):
+            device = "host"
+            if os.fork() == 0:
+                signal.alarm(20)
+                use()
+                os._exit(0)
+        print(os.wait()[1])
+    """
+    assert run(script, AF_TRACE="mem", **faults.system_shim()) == "0"
+
+
+def test_a_child_that_was_forked_while_cuda_started_is_refused_it(tmp_path):
+    source = """
+        int started, usleep(unsigned);
+        int cuInit(unsigned flags) { for (started++; started == 1;) usleep(1000); return 100; }
+    """
+    library = tmp_path / "libcuda.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True
+    )
+    script = """
+        import ctypes, os, signal, threading, dlpool, pytest
+        from helpers import eventually
+        started = ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so"), "started")
+        threading.Thread(target=dlpool.get_pool).start()
+        eventually(lambda: started.value)
+        if os.fork() == 0:
+            signal.alarm(20)
+            with pytest.raises(dlpool.DeviceError, match="spawn"):
+                dlpool.Pool("cuda")
+            os._exit(dlpool.zeros(0, "int8", device="host").nbytes)
+        started.value = 2
+        print(os.wait()[1])
+    """
+    assert run(script, LD_LIBRARY_PATH=str(tmp_path)) == "0"
+
+
+@gpu.needed
+def test_a_child_is_told_to_spawn_when_another_library_had_started_cuda():
+    script = """
+        import os, dlpool, gpu, pytest, standin
+        if os.fork() == 0:
+            with pytest.raises(dlpool.DeviceError, match="spawn"):
+                dlpool.Pool("cuda")
+            os._exit(0)
+        print(os.wait()[1])
+        if gpu.STAND_IN:
+            assert standin.take_violations() == ["cuInit: called in a forked child"]
+    """
+    assert run(script) == "0"
+
+
+def test_fork_at_any_moment_of_sharing_harms_neither_process():
+    script = """
+        import os, signal, threading, dlpool, scenarios
+        from concurrent.futures import ThreadPoolExecutor
+        pool, done = dlpool.get_pool("host"), threading.Event()
+        kept = pool.asarray(scenarios.LARGE, shared=True)
+        handle = kept.share()
+
+        def use():
+            buf = pool.asarray(scenarios.SMALL, shared=True)
+            opened = dlpool.open(buf.share())
+            del buf
+            pool.collect()
+            scenarios.check(opened, scenarios.SMALL)
+            scenarios.check(dlpool.open(handle), scenarios.LARGE)
+
+        def churn():
+            while not done.is_set():
+                use()
+
+        use()
+        statuses = set()
+        with ThreadPoolExecutor() as threads:
+            churning = [threads.submit(churn) for _ in range(2)]
+            for _ in range(30):
+                if os.fork() == 0:
+                    signal.alarm(60)
+                    use()
+                    os._exit(0)
+                statuses.add(os.wait()[1])
+            done.set()
+        [each.result() for each in churning]
+        del kept
+        pool.collect()
+        print(statuses, pool.stats().reserved_bytes)
+    """
+    assert run(script) == "{0} 0"
+
+
+@pytest.mark.parametrize("device", [CUDA, OPENCL])
+def test_a_spawned_child_has_the_driver_that_its_parent_uses(device):
+    script = f"""
+        import multiprocessing, dlpool, scenarios
+        kept = dlpool.asarray(scenarios.SMALL, device={device!r})
+        spawn = multiprocessing.get_context("spawn")
+        child = spawn.Process(target=scenarios.copies, args=([], {device!r}))
+        child.start()
+        child.join()
+        scenarios.check(kept, scenarios.SMALL)
+        print(child.exitcode)
+    """
+    assert run(script) == "0"
+
+
+@pytest.mark.parametrize("device", ["host", CUDA, OPENCL])
+def test_ctrl_c_at_any_moment_leaves_no_block_behind(device):
+    script = f"""
+        import gc, random, signal, sys, dlpool, numpy as np
+        from helpers import eventually
+        pool, data = dlpool.Pool({device!r}, limit="8MiB"), np.arange(3000, dtype="int32")
+
+        def use():
+            with pool.asarray(data, shared={device in ("host", "cuda")}) as buf:
+                buf[1:3] = data[1:3]
+                with buf.locked():
+                    copy = pool.asarray(dlpool.open(buf.share()) if buf.is_shared else buf)
+            assert np.array_equal(np.from_dlpack(copy, device="cpu"), data)
+
+        use()
+        # Python ignores an exception in a finaliser, so the timer repeats.
+        sys.unraisablehook, armed = lambda event: None, False
+        signal.signal(signal.SIGALRM, lambda *_: armed and signal.default_int_handler(*_))
+        for _ in range(500):
+            try:
+                try:
+                    armed = True
+                    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-6, 1e-3), 0.05)
+                    while True:
+                        use()
+                finally:
+                    armed = False
+            except KeyboardInterrupt:
+                pass
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        use()
+        gc.collect()
+        pool.collect()
+        print([row for row in pool.objects() if row.held_by], pool.stats().reserved_bytes)
+    """
+    assert run(script) == "[] 0"
+
+
+def test_an_exception_in_flight_survives_the_releases_that_it_causes(device):
+    class Owner:
+        def __del__(self):
+            with contextlib.suppress(KeyError):
+                {}["its own"]
+
+    def held():
+        """A list that fails half way drops its items with the exception set."""
+        pool = dlpool.Pool(device, max_bytes=0)
+        buf = pool.zeros(MIB, "int8", shared=device in ("host", "cuda"))
+        yield from (pool, buf, buf.numpy(), pool.adopt(buf.ptr + 256, 1, Owner()), buf.locked())
+        yield buf.to_pyopencl() if device == "opencl" else buf.__dlpack__()
+        yield buf.is_shared and dlpool.open(buf.share())
+
+    with pytest.raises(ZeroDivisionError):
+        list(itertools.chain(held(), (1 / zero for zero in [0])))
+
+
+def test_a_cycle_of_buffers_and_exports_gives_back_its_pool(device):
+    pool = dlpool.Pool(device)
+    buf = pool.zeros(MIB, "int8")
+    cycle = [pool, buf, buf.numpy(), buf.locked()]
+    cycle += [cycle, buf.to_pyopencl() if device == "opencl" else buf.__dlpack__()]
+    pool = weakref.ref(pool)
+    del buf, cycle
+    gc.collect()
+    assert pool() is None
+
+
+def test_the_process_exits_cleanly_while_threads_share_and_open():
+    script = """
+        import threading, time, dlpool, scenarios
+        owner, pipe = scenarios.start_owner("fork", scenarios.own, "host")
+        kept, rounds = scenarios.opening(pipe), threading.Semaphore(0)
+
+        def churn():
+            while True:
+                scenarios.offers([], "host")
+                rounds.release()
+
+        for _ in range(3):
+            threading.Thread(target=churn, daemon=True).start()
+        [rounds.acquire() for _ in range(10)]
+        raise SystemExit(3)
+    """
+    assert run(script, status=3) == ""

@@ -1,11 +1,16 @@
 """Buffers across processes."""
 
+import collections
+import contextlib
 import multiprocessing
 import os
 import pickle
+import random
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import faults
 import gpu
 import numpy as np
 import pytest
@@ -151,7 +156,10 @@ def test_a_killed_owner_leaves_what_is_open_and_nothing_else():
     before = ledgers()
     with Worker() as owner:
         make = "dlpool.asarray(np.full(1 << 22, 7, 'uint8'), device='host', shared=True)"
-        first, second = owner(f"a, b = {make}, {make}; result = a.share(), b.share()")
+        owner(
+            f"never_shared, a, never_opened, b = ({make} for _ in range(4)); never_opened.share()"
+        )
+        first, second = owner("result = a.share(), b.share()")
         kept = dlpool.open(first)
         dlpool.open(second).release()
     (ledger,) = ledgers() - before
@@ -161,6 +169,81 @@ def test_a_killed_owner_leaves_what_is_open_and_nothing_else():
         dlpool.open(second)
     del kept
     eventually(lambda: ledgers() <= before)
+
+
+def test_a_killed_owner_leaves_what_any_other_process_has_open(worker):
+    before = ledgers()
+    with Worker() as owner:
+        make = "dlpool.asarray(np.full(1 << 22, 7, 'uint8'), device='host', shared=True)"
+        handles = owner(f"kept = [{make} for _ in range(3)]; result = [b.share() for b in kept]")
+        _mine = dlpool.open(handles[0])
+        worker("held = dlpool.open(h)", h=handles[2])
+    (ledger,) = ledgers() - before
+    eventually(lambda: ledger.stat().st_blocks * 512 < 9 * MIB)
+    assert worker("result = bool((held.numpy() == 7).all()); del held")
+    del _mine
+    eventually(lambda: ledgers() <= before)
+
+
+def test_an_opener_that_races_release_and_freeze_sees_its_own_block_or_a_stale_handle(host, worker):
+    racing = """if True:
+        try:
+            view = dlpool.open(h).numpy()
+        except ValueError:
+            view = None
+        for _ in range(20 * (view is not None)):
+            assert view[0] == step
+            if view.flags.writeable:
+                view[1] += 1
+        result, view = view is not None, None
+    """
+    rng, outcomes = random.Random(0), collections.Counter()
+    while min(outcomes[True], outcomes[False]) < 200:
+        step = outcomes.total()
+        buf = host.asarray([step, 0], shared=True)
+        worker.pipe.send((racing, {"h": buf.share(), "step": step}))
+        worker.pipe.poll(rng.choice([0, 0, 1e-3]))
+        frozen = None
+        with contextlib.suppress(BufferError):
+            buf._freeze()
+            frozen, values = buf.numpy(), buf.numpy().tolist()
+        del buf
+        host.asarray([-1, -1], shared=True)
+        outcome = worker.pipe.recv()
+        assert isinstance(outcome, bool), repr(outcome)
+        assert frozen is None or frozen.tolist() == values
+        outcomes[outcome] += 1
+    del frozen
+    assert host.stats().lock_buffers == 0
+
+
+def test_an_opener_does_not_wait_for_ever_for_an_owner_that_failed_to_freeze():
+    script = """
+        import errno, dlpool, faults, pytest
+        shim, buf = faults.Shim(), dlpool.zeros(3, "int8", device="host", shared=True)
+        handle = buf.share()
+        shim["first"].value, shim["last"].value, shim["code"].value = 2, 2, errno.EIO
+        with pytest.raises(dlpool.DeviceError, match="pwrite"):
+            buf._freeze()
+        with pytest.raises(dlpool.DeviceError, match="while it froze"):
+            dlpool.open(handle)
+        buf._freeze()
+        print(dlpool.open(handle).is_frozen)
+    """
+    assert run(script, **faults.system_shim()) == "True"
+
+
+@gpu.needed
+def test_a_gpu_handle_is_given_only_when_the_data_is_ready(cuda, worker):
+    stream = gpu.Stream()
+    buf = cuda.alloc(KIB, stream=stream, shared=True)
+    with ThreadPoolExecutor(1) as thread:
+        with gpu.hold(stream):
+            stream.fill(buf.ptr, 5, KIB)
+            handle = thread.submit(buf.share)
+            with pytest.raises(TimeoutError):
+                handle.result(0.1)
+        assert worker("result = set(dlpool.open(h).numpy().tolist())", h=handle.result()) == {5}
 
 
 def test_a_dropped_pool_keeps_what_is_open_and_returns_it_afterwards(worker):
@@ -282,6 +365,10 @@ def test_bad_requests_to_share_name_their_cause(host):
     buf = host.alloc(KIB, shared=True)
     with pytest.raises(ValueError, match="shape and dtype"):
         dlpool.open(buf.share()._replace(shape=(MIB,)))
+    pid, fd, nonce, slot, token = buf.share().key
+    for key in [(pid, 0, nonce, slot, token), (pid, fd, nonce, slot + (1 << 30) // 136, token)]:
+        with pytest.raises(ValueError, match="stale"):
+            dlpool.open(buf.share()._replace(key=key))
     assert dlpool.open(host.empty((0, 3), "int8", shared=True).share()).shape == (0, 3)
 
 
