@@ -103,7 +103,8 @@ class Driver:
 
 
 def sweep(injector, codes, scenario, taken):
-    """Runs `scenario(pools)` under each fault: alone, and with all later calls failing too.
+    """Runs `scenario(pools)` under each fault: alone with the first code, which is a lack of
+    memory, and with the second in all later calls too. FAULTS=all tries each code in both ways.
 
     It may raise only dlpool's errors. Afterwards the pools that it has listed must be empty, and
     `taken()`, which asks the system, as before. Prints the number of faults and the calls' names.
@@ -135,7 +136,8 @@ def sweep(injector, codes, scenario, taken):
 
     attempt(None)
     before, failed = taken(), []
-    for code, lasting in itertools.product(codes, [False, True]):
+    pair = itertools.product if os.environ.get("FAULTS") == "all" else zip
+    for code, lasting in pair(codes, [False, True]):
         failed += filter(None, map(attempt, injector.each_fault(code, lasting)))
     attempt(None)
     print(len(failed), *sorted(set(failed)))

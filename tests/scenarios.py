@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 import numpy as np
-from helpers import MIB
+from helpers import MIB, eventually
 
 import dlpool
 from dlpool._share import hand_over
@@ -128,6 +128,9 @@ def opening_until_the_owner_dies(pools, shim):
         owner.close()
         pipe.close()
     check(kept, SMALL)
+    del kept
+    if not shim["code"].value:  # A thread closes the ledger, and this may be the baseline.
+        eventually(lambda: (taken := taken_from_the_system()) and taken[1:3] == ([], 0))
 
 
 def taken_from_the_system():

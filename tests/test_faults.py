@@ -1,4 +1,4 @@
-"""Each native call fails in turn, on every path. `pytest -rP` shows the number of faults."""
+"""Each native call fails in turn, on every path. `FAULTS=all pytest -rP` counts the faults."""
 
 import errno
 
@@ -85,6 +85,13 @@ def test_each_cuda_call_may_fail_without_a_leak_or_a_wrong_byte(scenario, calls)
         setup = "_, pipe = start_owner('spawn', own, 'cuda')"
     taken = "(standin.device_bytes(0), standin.device_bytes(1), standin.pinned_bytes())"
     assert sweep(setup, "faults.Driver()", [2, 12345], scenario, taken) >= set(calls.split())
+
+
+@gpu.standin_needed
+def test_each_system_call_for_a_shared_gpu_block_may_fail():
+    codes = [errno.ENOMEM, errno.EIO]
+    arguments = "", "faults.Shim()", codes, "offers(pools, 'cuda')", "standin.device_bytes()"
+    assert sweep(*arguments, **faults.system_shim()) >= {"ftruncate64", "pwrite64", "fcntl"}
 
 
 @gpu.standin_needed
