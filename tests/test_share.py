@@ -67,10 +67,13 @@ def worker():
         yield worker
 
 
-def ledgers():
-    """This process's descriptors of dlpool's memfds."""
-    links = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-    return {path for path in links if "memfd:dlpool-" in os.readlink(path)}
+def ledgers(handle):
+    """This process's descriptors of the memfd of a handle's owner."""
+    found = []
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found += [path] * (f"dlpool-{handle.key[2]:016x}" in os.readlink(path))
+    return found
 
 
 def test_another_process_reads_and_fills_a_buffer_in_place(pool, worker):
@@ -153,7 +156,6 @@ def test_a_killed_worker_gives_its_blocks_back(pool):
 
 
 def test_a_killed_owner_leaves_what_is_open_and_nothing_else():
-    before = ledgers()
     with Worker() as owner:
         make = "dlpool.asarray(np.full(1 << 22, 7, 'uint8'), device='host', shared=True)"
         owner(
@@ -162,27 +164,26 @@ def test_a_killed_owner_leaves_what_is_open_and_nothing_else():
         first, second = owner("result = a.share(), b.share()")
         kept = dlpool.open(first)
         dlpool.open(second).release()
-    (ledger,) = ledgers() - before
+    (ledger,) = ledgers(first)
     eventually(lambda: ledger.stat().st_blocks * 512 < 5 * MIB)
     assert (kept.numpy() == 7).all()
     with pytest.raises(ValueError, match="has exited"):
         dlpool.open(second)
     del kept
-    eventually(lambda: ledgers() <= before)
+    eventually(lambda: not ledgers(first))
 
 
 def test_a_killed_owner_leaves_what_any_other_process_has_open(worker):
-    before = ledgers()
     with Worker() as owner:
         make = "dlpool.asarray(np.full(1 << 22, 7, 'uint8'), device='host', shared=True)"
         handles = owner(f"kept = [{make} for _ in range(3)]; result = [b.share() for b in kept]")
         _mine = dlpool.open(handles[0])
         worker("held = dlpool.open(h)", h=handles[2])
-    (ledger,) = ledgers() - before
+    (ledger,) = ledgers(handles[0])
     eventually(lambda: ledger.stat().st_blocks * 512 < 9 * MIB)
     assert worker("result = bool((held.numpy() == 7).all()); del held")
     del _mine
-    eventually(lambda: ledgers() <= before)
+    eventually(lambda: not ledgers(handles[0]))
 
 
 def test_an_opener_that_races_release_and_freeze_sees_its_own_block_or_a_stale_handle(host, worker):
