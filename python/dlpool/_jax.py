@@ -24,7 +24,7 @@ class CopyWarning(UserWarning):
     """`to_jax` had to copy a buffer, because something else could still write to it."""
 
 
-HOST_VISIBLE = ("host", "pinned")
+HOST_VISIBLE = ("host", "pinned", "opencl-pinned")
 # JAX on the CPU silently copies memory that is less aligned.
 CPU_ALIGNMENT = 64
 
@@ -48,7 +48,9 @@ class _Handoff:
 
 def on_host(buf: Buffer) -> Buffer:
     """Returns the buffer itself if the host can address it, and else a copy."""
-    return buf if buf.device in HOST_VISIBLE else get_pool("host").asarray(buf, tag=buf.tag)
+    return (
+        buf if buf.device.startswith(HOST_VISIBLE) else get_pool("host").asarray(buf, tag=buf.tag)
+    )
 
 
 def to_jax(
@@ -74,7 +76,7 @@ def to_jax(
             f"JAX would narrow {self.dtype} values, because jax_enable_x64 is off. Use a 32-bit "
             'dtype, or call jax.config.update("jax_enable_x64", True).'
         )
-    if not on_gpu(self) and self.device not in HOST_VISIBLE:
+    if not on_gpu(self) and not self.device.startswith(HOST_VISIBLE):
         if copy is False:
             raise BufferError(f"a buffer on {self.device} cannot reach JAX without a copy")
         return to_jax(on_host(self), device)
