@@ -131,6 +131,24 @@ fn ordering_a_block_waits_for_its_other_streams() {
     assert_eq!(mock.device().events, events + 2);
 }
 
+#[test]
+fn a_block_keeps_its_pending_copy_until_its_release() {
+    let pool = host("pending");
+    let hold = alloc(&pool, 1);
+    pool.set_pending(&hold, Arc::new(Flag::default()));
+    assert!(pool.pending(&hold).is_some());
+    pool.release(hold);
+    assert!(pool.pending(&alloc(&pool, 1)).is_none());
+}
+
+#[test]
+fn a_block_of_no_bytes_outlives_its_exports() {
+    let pool = host("empty");
+    let hold = alloc(&pool, 0);
+    pool.release(pool.export(&hold, true));
+    assert_eq!(pool.describe(&hold).owner, Some(Client(0)));
+}
+
 #[derive(Default)]
 struct Flag(AtomicBool);
 
@@ -170,6 +188,7 @@ fn foreign_memory_is_kept_until_its_last_lock_and_the_device_are_done() {
     pool.thaw(&twin);
     assert_eq!(pool.freeze(&twin), Ok(()));
     pool.release(twin);
+    assert_eq!(pool.describe(&hold).nbytes, 100);
     pool.lock(Target::Addr(FOREIGN.get()), None).unwrap();
     pool.release(hold);
     assert_eq!((pool.blocks()[0].state, pool.stats()), (BlockState::Adopted, Default::default()));

@@ -5,7 +5,7 @@ mod support;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use dlpool_core::{Hold, PAGE, Pool, Target};
+use dlpool_core::{Error, Hold, PAGE, Pool, Request, Target};
 use support::{Kind, MIB, Mock};
 
 fn alloc(pool: &Pool, nbytes: usize) -> Hold {
@@ -170,4 +170,72 @@ fn a_debug_pool_takes_exact_sizes_and_keeps_nothing() {
     assert_eq!((mock.device().used(), debug.wants_labels()), (1001, true));
     debug.release(hold);
     assert_eq!(mock.device().used(), 0);
+}
+
+#[test]
+fn a_smaller_range_is_reserved_where_addresses_are_short() {
+    let mock = Mock::new("addresses", 1024 * MIB, Kind::Host);
+    mock.device().addresses = Some(40 * MIB);
+    let pool = mock.pool(|_| {});
+    let _first = alloc(&pool, 30 * MIB);
+    let _second = alloc(&pool, 40 * MIB);
+    assert_eq!(mock.device().ranges.values().collect::<Vec<_>>(), [&(32 * MIB), &(40 * MIB)]);
+    assert!(matches!(pool.alloc(41 * MIB, None), Err(Error::OutOfMemory(_))));
+}
+
+#[test]
+fn a_failure_that_is_no_lack_of_memory_is_reported_and_costs_no_cache() {
+    let mock = Mock::new("broken", 64 * MIB, Kind::Host);
+    let (pool, other) = (mock.pool(|_| {}), mock.pool(|_| {}));
+    other.release(alloc(&other, 8 * MIB));
+    mock.device().faults = (1, false);
+    assert!(matches!(pool.alloc(1, None), Err(Error::Native(_))));
+    assert_eq!(other.stats().reserved_bytes, 8 * MIB);
+}
+
+#[test]
+fn the_limit_holds_although_the_cache_cannot_be_returned_and_may_be_met_exactly() {
+    let mock = Mock::new("stuck", 64 * MIB, Kind::Host);
+    let pool = mock.pool(|o| (o.paging, o.settings.limit) = (false, Some(12 * MIB)));
+    [2 * MIB, 4 * MIB]
+        .map(|size| alloc(&pool, size))
+        .into_iter()
+        .for_each(|hold| drop(pool.release(hold)));
+    mock.device().faults = (1, false);
+    assert!(pool.alloc(8 * MIB, None).is_err());
+    let _large = alloc(&pool, 8 * MIB);
+    assert_eq!((pool.stats().peak_reserved_bytes, pool.stats().native_frees), (12 * MIB, 1));
+}
+
+#[test]
+fn shared_segments_are_reused_and_a_release_needs_upkeep_only_past_max_bytes() {
+    let pool = Mock::new("reuse", 64 * MIB, Kind::Host).pool(|_| {});
+    let shared = || pool.alloc(Request { shared: true, ..MIB.into() }, None).unwrap().hold;
+    (0..5).for_each(|_| assert!(!pool.release(shared()).is_due()));
+    assert_eq!((pool.stats().hits, pool.stats().native_allocs), (4, 1));
+    let hold = shared();
+    pool.configure(|settings| settings.max_bytes = 0);
+    assert!(pool.release(hold).is_due());
+}
+
+#[test]
+fn the_quick_lists_take_blocks_of_up_to_one_mib_and_four_in_all() {
+    let pool = Mock::new("quick", 64 * MIB, Kind::Host).pool(|_| {});
+    let holds = [MIB; 5].map(|size| alloc(&pool, size));
+    let fourth = holds[3].addr();
+    holds.into_iter().for_each(|hold| drop(pool.release(hold)));
+    let whole = pool.blocks().iter().filter(|block| block.id.is_some()).count();
+    assert_eq!((whole, alloc(&pool, MIB).addr()), (4, fourth));
+}
+
+#[test]
+fn a_pool_that_is_dropped_where_no_driver_may_be_called_goes_in_the_background() {
+    let mock = Mock::new("elsewhere", 64 * MIB, Kind::Gpu);
+    let pool = mock.pool(|_| {});
+    pool.release(alloc(&pool, MIB));
+    // The backend is blocked, so this would hang if it called it.
+    let blocked = mock.device();
+    dlpool_core::drop_elsewhere(pool);
+    drop(blocked);
+    eventually(|| mock.device().used() == 0);
 }

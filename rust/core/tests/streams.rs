@@ -135,3 +135,35 @@ fn a_cache_whose_fence_was_spent_on_waiting_blocks_can_still_be_collected() {
     assert_eq!(gpu.1.collect().unwrap(), 56 * MIB);
     gpu.1.release(hold);
 }
+
+#[test]
+fn a_stream_reuses_clean_memory_before_the_pool_grows() {
+    let gpu = Gpu::new("clean", Kind::Gpu);
+    let clean = [1000, 8 * MIB].map(|size| gpu.1.alloc(size, None).unwrap().hold);
+    let addrs = clean.each_ref().map(Hold::addr);
+    clean.into_iter().for_each(|hold| drop(gpu.1.release(hold)));
+    let reused =
+        [1000, 8 * MIB].map(|size| gpu.1.alloc_warm(size, Some(&stream(0))).unwrap().addr());
+    assert_eq!(reused, addrs);
+}
+
+#[test]
+fn past_max_bytes_a_request_fences_rather_than_grow() {
+    let gpu = Gpu::new("tight", Kind::Gpu);
+    gpu.1.configure(|settings| settings.max_bytes = 16 * MIB);
+    (0..2).for_each(|_| gpu.hand_over(8 * MIB, 0, Stream::UNKNOWN));
+    assert_eq!(gpu.0.device().wide_events, 0);
+    gpu.hand_over(8 * MIB, 0, Stream::UNKNOWN);
+    assert_eq!((gpu.0.device().wide_events, gpu.1.stats().peak_reserved_bytes), (1, 16 * MIB));
+}
+
+#[test]
+fn a_block_that_reset_has_unlocked_waits_for_the_whole_device_at_its_release() {
+    let gpu = Gpu::new("unlocked", Kind::Gpu);
+    let hold = gpu.alloc(1000, 0);
+    let addr = hold.addr();
+    gpu.1.lock(dlpool_core::Target::Held(&hold), None).unwrap();
+    gpu.1.reset().unwrap();
+    gpu.1.release(hold);
+    assert_ne!(gpu.alloc(1000, 0).addr(), addr);
+}

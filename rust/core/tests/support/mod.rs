@@ -30,6 +30,8 @@ pub struct Device {
     pub is_quick: bool,
     /// Bit n says whether the nth call from now fails; and then whether for lack of memory.
     pub faults: (u32, bool),
+    /// The largest range that can be reserved, if there is a bound.
+    pub addresses: Option<usize>,
     pub allocs: u64,
     pub frees: u64,
     pub events: u64,
@@ -130,6 +132,9 @@ impl Backend for Mock {
 
     fn reserve(&self, size: usize) -> Result<usize, NativeError> {
         let mut device = self.call(0)?;
+        if device.addresses.is_some_and(|most| size > most) {
+            return Err(NativeError { message: "no addresses".into(), out_of_memory: true });
+        }
         let addr = device.addresses(size);
         device.ranges.insert(addr, size);
         Ok(addr)
