@@ -90,7 +90,8 @@ def test_the_callers_settings_hold_in_the_thread_too_and_only_while_they_last(se
         expected = jax.device_put(data, target)
         ours = [dlpool.device_put(data, target), *dlpool.prefetch([data] * 4, target)]
     assert_same(ours, [expected] * 5)
-    assert_same(dlpool.device_put(data), jax.device_put(data))
+    # JAX may remember how it converted this very array.
+    assert_same(dlpool.device_put(data), jax.device_put(data.copy()))
 
 
 @jax.jit

@@ -20,6 +20,9 @@ struct Variant {
     debug: bool,
 }
 
+/// What one thread does.
+type Part = Box<dyn FnOnce(&Scene) + Send>;
+
 struct Scene {
     mock: Arc<Mock>,
     pool: Arc<Pool>,
@@ -65,8 +68,8 @@ impl Scene {
         self.pool.release(hold);
     }
 
-    fn play(self: &Arc<Self>, parts: Vec<Box<dyn FnOnce(&Self) + Send>>) {
-        let spawn = |part: Box<dyn FnOnce(&Self) + Send>| {
+    fn play(self: &Arc<Self>, parts: Vec<Part>) {
+        let spawn = |part: Part| {
             let scene = self.clone();
             thread::spawn(move || part(&scene))
         };
@@ -82,7 +85,7 @@ impl Scene {
 }
 
 fn requests_race_releases_and_collection_under_a_limit(variant: Variant) {
-    let churn = |id, requests: [Request; 3]| -> Box<dyn FnOnce(&Scene) + Send> {
+    let churn = |id, requests: [Request; 3]| -> Part {
         Box::new(move |scene| {
             requests.into_iter().for_each(|request| scene.give(scene.take(request, id)))
         })
