@@ -86,7 +86,7 @@ impl Mem {
     pub fn map(&self, on: &Queue, writable: bool, at: usize, size: usize) -> Native<usize> {
         let (flags, mut host) =
             (CL_MAP_READ | if writable { CL_MAP_WRITE } else { 0 }, ptr::null_mut());
-        let _alone = lock(&MAPPING)?;
+        let alone = lock(&MAPPING)?;
         // SAFETY: the runtime checks the range, and the event is new.
         let outcome = unsafe {
             run("clEnqueueMapBuffer", on.raw(), || {
@@ -94,6 +94,7 @@ impl Mem {
                 queue::enqueue_map_buffer(on, mem, CL_BLOCKING, flags, at, size, &mut host, 0, none)
             })
         };
+        drop(alone);
         if outcome.is_err() && !host.is_null() {
             // Only the wait has failed, and a mapping would keep the object alive.
             let _ = self.unmap(on, host as usize);
