@@ -33,6 +33,8 @@ def on_opencl(x: object) -> bool:
 
 def is_addressable(buf: Buffer) -> bool:
     """Whether the host reads and writes a buffer where it lies."""
+    if buf.device == "host":
+        return True
     return _core.opencl_offloads(buf.pool) if on_opencl(buf) else not on_gpu(buf)
 
 
@@ -52,7 +54,7 @@ def check_readable(buf: Buffer) -> None:
 def _array_over(buf: Buffer, export: Export) -> NDArray[Any]:
     import numpy as np
 
-    memory = _core.Mapped(export) if on_opencl(buf) else export
+    memory = _core.Mapped(export) if buf.device != "host" and on_opencl(buf) else export
     return np.ndarray(buf.shape, buf.dtype, memory)  # type: ignore[arg-type, unused-ignore]
 
 
@@ -202,7 +204,9 @@ def _copy_bytes(buf: Buffer, value: Any) -> bool:
     if isinstance(value, np.ndarray):
         if value.dtype != buf.dtype or not value.flags.c_contiguous:
             return False
-        source = np.asarray(value).reshape(-1).view(np.uint8)
+        # The buffer protocol has no format for JAX's own dtypes, nor a shape for a scalar.
+        is_plain = value.dtype.isbuiltin == 1 and value.ndim
+        source = value if is_plain else np.asarray(value).reshape(-1).view(np.uint8)
         _copy(buf, source, from_gpu=False)
     elif isinstance(value, Buffer) and value.dtype == buf.dtype:
         check_readable(value)
