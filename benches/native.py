@@ -13,6 +13,8 @@ from bench import KIB, MIB, allocator_environment, show, size_text
 
 PEERS = ["tcmalloc", "tuned-glibc", "jemalloc", "mimalloc"]
 ROUNDS = 3
+# With huge pages, glibc's headers alone would fill the machine on the large traces.
+NO_MMAP_OR_TRIMMING = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}"
 
 
 def build() -> str:
@@ -47,7 +49,10 @@ def main() -> None:
     def race(case: str, number: int, steps: str = "") -> list[float]:
         def time(name: str) -> float:
             command = [program, name, case, str(number)]
-            return float(subprocess.check_output(command, env=found[name], input=steps, text=True))
+            env = found[name]
+            if (case, name) == ("replay", "tuned-glibc"):
+                env = {**env, "GLIBC_TUNABLES": NO_MMAP_OR_TRIMMING}
+            return float(subprocess.check_output(command, env=env, input=steps, text=True))
 
         rounds = [[time(name) for name in found] for _ in range(ROUNDS)]
         return [min(column) for column in zip(*rounds, strict=True)]
