@@ -23,7 +23,7 @@ def check(python: str, source: str) -> None:
 
         run(python, "-m", "venv", "env")
         install = ["env/bin/pip", "install", "--quiet", "--disable-pip-version-check"]
-        run(*install, f"dlpool @ {source}")
+        run(*install, source)
         run("env/bin/python", "-c", WITHOUT_EXTRAS)
         run("env/bin/dlpool", "info")
         run(*install, "jax")
