@@ -54,7 +54,9 @@ def main() -> None:
                 env = {**env, "GLIBC_TUNABLES": NO_MMAP_OR_TRIMMING}
             return float(subprocess.check_output(command, env=env, input=steps, text=True))
 
-        rounds = [[time(name) for name in found] for _ in range(ROUNDS)]
+        # A virtual machine is slow the first times that it touches a page of its own.
+        repeats = range(4 if case == "fresh" else 1)
+        rounds = [[min(time(name) for _ in repeats) for name in found] for _ in range(ROUNDS)]
         return [min(column) for column in zip(*rounds, strict=True)]
 
     def table(title: str, heading: str, rows: dict[str, list[float]]) -> None:
