@@ -49,8 +49,14 @@ impl Streams {
         let covers = |device| {
             device == 0 || named.iter().any(|s| s.device == device || *s == Stream::UNKNOWN)
         };
-        let work = self.work.iter().filter(|&&(_, id, _)| covers(stream(id).device));
-        work.map(|&(_, stream, time)| (stream, time)).collect()
+        // A stream's clock also has the work that it has waited for, on any device.
+        let clocks =
+            self.clocks.iter().filter(|(id, _)| id.is_some_and(|id| covers(stream(id).device)));
+        let mut all = Clock::new();
+        for (&id, &time) in clocks.flat_map(|(_, clock)| clock) {
+            all.entry(id).and_modify(|known| *known = time.max(*known)).or_insert(time);
+        }
+        all
     }
 
     pub fn wait(&mut self, waiter: Option<u64>, clock: &Clock) {
