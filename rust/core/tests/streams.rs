@@ -167,3 +167,16 @@ fn a_block_that_reset_has_unlocked_waits_for_the_whole_device_at_its_release() {
     gpu.1.release(hold);
     assert_ne!(gpu.alloc(1000, 0).addr(), addr);
 }
+
+#[test]
+fn the_rest_of_a_busy_run_that_growth_has_used_stays_with_its_stream() {
+    let gpu = Gpu::new("rest", Kind::Gpu);
+    let [hole, busy, _end] = [PAGE; 3].map(|size| gpu.alloc(size, 0));
+    let (start, rest) = (hole.addr(), busy.addr() + MIB);
+    gpu.1.release(hole);
+    gpu.1.collect().unwrap();
+    gpu.1.release(busy);
+    assert_eq!(gpu.alloc(3 * MIB, 0).addr(), start);
+    assert!(gpu.1.alloc_warm(MIB, None).is_none());
+    assert_eq!(gpu.alloc(MIB, 0).addr(), rest);
+}
