@@ -204,10 +204,7 @@ def _copy_bytes(buf: Buffer, value: Any) -> bool:
     if isinstance(value, np.ndarray):
         if value.dtype != buf.dtype or not value.flags.c_contiguous:
             return False
-        # The buffer protocol has no format for JAX's own dtypes, nor a shape for a scalar.
-        is_plain = value.dtype.isbuiltin == 1 and value.ndim
-        source = value if is_plain else np.asarray(value).reshape(-1).view(np.uint8)
-        _copy(buf, source, from_gpu=False)
+        _copy(buf, value, from_gpu=False)
     elif isinstance(value, Buffer) and value.dtype == buf.dtype:
         check_readable(value)
         _copy(buf, value._export(False), from_gpu=on_gpu(value))

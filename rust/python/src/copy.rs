@@ -1,9 +1,11 @@
 //! Copies of bytes into a buffer, from any device.
 
+use std::marker::PhantomData;
+
 use dlpool_backends::transfer::{self, Side};
 use dlpool_backends::{Device, cuda};
-use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyBufferError;
+use pyo3::ffi;
 use pyo3::marker::Ungil;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
@@ -23,6 +25,28 @@ pub fn detach_if_slow<T: Ungil>(
     work: impl FnOnce() -> T + Ungil,
 ) -> T {
     if nbytes == 0 || on_host && nbytes < QUICK_BYTES { work() } else { py.detach(work) }
+}
+
+/// An array's bytes, in C order. PyO3's views ask for a format too, which bfloat16 does not have.
+pub struct Bytes<'py>(pub Box<ffi::Py_buffer>, PhantomData<Python<'py>>);
+
+impl<'py> Bytes<'py> {
+    pub fn of(array: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let mut view = Box::new(ffi::Py_buffer::new());
+        // SAFETY: a live object, and a view that does not move.
+        match unsafe { ffi::PyObject_GetBuffer(array.as_ptr(), &raw mut *view, ffi::PyBUF_SIMPLE) }
+        {
+            0 => Ok(Self(view, PhantomData)),
+            _ => Err(PyErr::fetch(array.py())),
+        }
+    }
+}
+
+impl Drop for Bytes<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the view was filled, and this thread has the GIL.
+        unsafe { ffi::PyBuffer_Release(&raw mut *self.0) };
+    }
 }
 
 /// Copies the bytes of an export, of a host array in C order, or of a DLPack capsule on a GPU that
@@ -51,11 +75,8 @@ pub fn copy(
             nbytes,
         )
     } else {
-        view = PyUntypedBuffer::get(source)?;
-        if !view.is_c_contiguous() {
-            return Err(PyBufferError::new_err("the array is not in C order"));
-        }
-        (Side::host(view.buf_ptr() as usize), view.len_bytes())
+        view = Bytes::of(source)?;
+        (Side::host(view.0.buf as usize), view.0.len as usize)
     };
     if !target.writable() || offset.saturating_add(nbytes) > target.layout.nbytes {
         return Err(PyBufferError::new_err("the target is read-only or too small"));

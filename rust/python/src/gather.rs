@@ -1,40 +1,16 @@
 //! The copies of an input pipeline: samples into a batch, and a batch into shards.
 
-use std::marker::PhantomData;
 use std::ptr;
 
 use dlpool_backends::Device;
 use dlpool_backends::transfer::{self, Side, Whose};
 use pyo3::exceptions::PyBufferError;
-use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::copy::detach_if_slow;
+use crate::copy::{Bytes, detach_if_slow};
 use crate::errors::OrRaise;
 use crate::export::Export;
 use crate::pool::Pool;
-
-/// An array's plain bytes. PyO3's views ask for a format too, which bfloat16 does not have.
-struct Bytes<'py>(Box<ffi::Py_buffer>, PhantomData<Python<'py>>);
-
-impl<'py> Bytes<'py> {
-    fn of(array: &Bound<'py, PyAny>) -> PyResult<Self> {
-        let mut view = Box::new(ffi::Py_buffer::new());
-        // SAFETY: a live object, and a view that does not move.
-        match unsafe { ffi::PyObject_GetBuffer(array.as_ptr(), &raw mut *view, ffi::PyBUF_SIMPLE) }
-        {
-            0 => Ok(Self(view, PhantomData)),
-            _ => Err(PyErr::fetch(array.py())),
-        }
-    }
-}
-
-impl Drop for Bytes<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the view was filled, and this thread has the GIL.
-        unsafe { ffi::PyBuffer_Release(&raw mut *self.0) };
-    }
-}
 
 type Copier = unsafe fn(*const u8, *mut u8, usize);
 
