@@ -74,6 +74,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     replay.add_argument("--limit", type=_size, metavar="SIZE", help="a bound on each pool, as 8GiB")
     replay.add_argument(
+        "--device",
+        type=str.lower,
+        choices=["host", "pinned", "cuda", "opencl"],
+        help="put each pool on this kind of device; by default, each stays on its own",
+    )
+    replay.add_argument(
         "--paging",
         action=argparse.BooleanOptionalAction,
         help="take pages, as on the host, or plain segments; by default, as each device does",
@@ -101,7 +107,8 @@ def _report(args: argparse.Namespace) -> None:
 def _replay(args: argparse.Namespace) -> None:
     from dlpool._replay import replay
 
-    sys.exit(0 if replay(args.trace, args.limit, args.paging, args.exact, args.json) else 1)
+    fits = replay(args.trace, args.limit, args.device, args.paging, args.exact, args.json)
+    sys.exit(0 if fits else 1)
 
 
 def _run(args: argparse.Namespace) -> None:

@@ -267,6 +267,7 @@ class Trace:
     def replay(
         self,
         limit: int | None,
+        device: str | None,
         paging: bool | None,
         exact: bool,
     ) -> str: ...

@@ -9,11 +9,18 @@ from dlpool._core import size_text
 from dlpool._traces import read, say, warn_if_cut_off, working
 
 
-def replay(path: Path, limit: int | None, paging: bool | None, exact: bool, as_json: bool) -> bool:
+def replay(
+    path: Path,
+    limit: int | None,
+    device: str | None,
+    paging: bool | None,
+    exact: bool,
+    as_json: bool,
+) -> bool:
     """Prints the outcome, and returns whether each pool fits in `limit`."""
     trace = read(path)
     with working(path):
-        outcome = json.loads(trace.replay(limit, paging, exact))
+        outcome = json.loads(trace.replay(limit, device, paging, exact))
     about, pools = outcome["trace"], outcome["pools"]
     warn_if_cut_off(path, about)
     if as_json:

@@ -1,5 +1,6 @@
 //! Ordinary memory, in huge pages where the system gives them.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, ptr};
 
@@ -118,6 +119,19 @@ fn unmap(span: Span) -> Result<(), NativeError> {
     check("munmap", unsafe { libc::munmap(span.addr() as *mut c_void, span.size()) })
 }
 
+/// Keeps huge pages out of the pages that `span` covers in part: one would put memory behind grains
+/// that are not committed. A failure here costs only memory or speed.
+fn fit_page_size(span: Span) {
+    // SAFETY: this advice changes no contents.
+    let advise = |addr: usize, size, advice| _ = unsafe { libc::madvise(addr as _, size, advice) };
+    let Range { start, end } = span.range();
+    for edge in [start, end].into_iter().filter(|edge| edge % PAGE != 0) {
+        advise(edge / PAGE * PAGE, PAGE, libc::MADV_NOHUGEPAGE);
+    }
+    let first = start.next_multiple_of(PAGE);
+    advise(first, (end / PAGE * PAGE).saturating_sub(first), libc::MADV_HUGEPAGE);
+}
+
 pub(crate) const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 impl Backend for Host {
@@ -138,6 +152,7 @@ impl Backend for Host {
     }
 
     fn commit(&self, pages: Span) -> Result<(), NativeError> {
+        fit_page_size(pages);
         let addr = pages.addr() as *mut c_void;
         // SAFETY: the pages lie in a range from `reserve`.
         check("mprotect", unsafe { libc::mprotect(addr, pages.size(), READ_WRITE) })
@@ -145,6 +160,7 @@ impl Backend for Host {
 
     /// The pages stay mapped, so that holes do not use up the process's limit on mappings.
     fn decommit(&self, pages: Span) -> Result<(), NativeError> {
+        fit_page_size(pages);
         let addr = pages.addr() as *mut c_void;
         // SAFETY: the pages lie in a range from `reserve`, and hold no block.
         let advise =

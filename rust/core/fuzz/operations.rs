@@ -26,6 +26,7 @@ fn op(&[code, a, b, c]: &[u8; 4]) -> Op {
         13 => Op::Unlock(a),
         14 if a < 128 => Op::Collect,
         14 => Op::Reset,
+        15 if b < 128 => Op::Squeeze(usize::from(a) << 15),
         15 => Op::Limit((a != 0).then_some(CAPACITY / 256 * usize::from(a))),
         16 => Op::MaxBytes(CAPACITY / 128 * usize::from(a)),
         17 => Op::MaxBuffers(usize::from(a % 8)),

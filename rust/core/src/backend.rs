@@ -7,7 +7,7 @@ use crate::{Event, Stream};
 
 /// A run of addresses. Only the core makes one, so a backend can trust that a span it is asked to
 /// give up came from it and holds no block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     pub(crate) addr: usize,
     pub(crate) size: usize,
@@ -29,6 +29,13 @@ impl Span {
         self.addr..self.end()
     }
 
+    /// The addresses from `addr` up to `end`, if there are any.
+    #[inline]
+    pub(crate) fn between(addr: usize, end: usize) -> Self {
+        Self { addr, size: end.saturating_sub(addr) }
+    }
+
+    #[inline]
     pub(crate) fn end(self) -> usize {
         self.addr + self.size
     }
@@ -46,6 +53,7 @@ pub struct DeviceInfo {
     /// Whether `reserve` and `commit` work. If not, the heap is made of segments.
     pub can_page: bool,
     /// Whether a driver owns the memory. If so, streams may use it, and it does not survive `fork`.
+    /// If not, `commit` and `decommit` never wait for a device, and take [grains](crate::GRAIN).
     pub has_driver: bool,
     /// Whether only streams touch the memory, so that a stream may reuse a block on which its own
     /// earlier work is still pending. The host would write at once.
@@ -97,7 +105,7 @@ pub trait Backend: Send + Sync {
         Err(unsupported())
     }
 
-    /// Puts memory behind whole pages of a reserved range.
+    /// Puts memory behind vacant pages of a reserved range.
     fn commit(&self, _pages: Span) -> Result<(), NativeError> {
         Err(unsupported())
     }

@@ -7,7 +7,7 @@ use crate::heap::RunId;
 use crate::lanes::{Lane, Lanes};
 use crate::{Client, Event};
 
-pub(crate) type BlockId = usize;
+pub(crate) type BlockId = u32;
 
 /// One share of a block's manager lock. Give it back with [`Pool::release`](crate::Pool::release).
 #[derive(Debug)]
@@ -30,7 +30,7 @@ pub(crate) enum HoldKind {
 impl Hold {
     #[inline]
     pub(crate) fn new(addr: usize, id: BlockId, kind: HoldKind) -> Self {
-        Self { addr, key: NonZeroUsize::MIN | (id << 3 | kind as usize) }
+        Self { addr, key: NonZeroUsize::MIN | ((id as usize) << 3 | kind as usize) }
     }
 
     #[inline]
@@ -48,8 +48,9 @@ impl Hold {
         self.is(HoldKind::Writer)
     }
 
+    #[inline]
     pub(crate) fn id(&self) -> BlockId {
-        self.key.get() >> 3
+        (self.key.get() >> 3) as BlockId
     }
 }
 
@@ -94,7 +95,7 @@ pub enum BlockState {
 #[derive(Clone, Debug, Default)]
 pub struct BlockInfo {
     /// Tells it from the pool's other blocks at this time. A run of free pages has none.
-    pub id: Option<usize>,
+    pub id: Option<u32>,
     /// Its address.
     pub addr: usize,
     /// The bytes asked for or, once it is released, those that it has.
@@ -117,7 +118,8 @@ pub struct BlockInfo {
     pub locked_at: Option<Arc<str>>,
 }
 
-/// The record of a block that is in use, on a quick list or waiting for a fence.
+/// The record of a block that is in use, on a quick list or waiting for a fence. A spare record
+/// has no address, size, stream, hold, lock or extra.
 #[derive(Default)]
 pub(crate) struct Block {
     pub addr: usize,
@@ -128,7 +130,7 @@ pub(crate) struct Block {
     /// Its place in the heap. Debug blocks and blocks of no bytes have none.
     pub run: Option<RunId>,
     /// The next block on the same quick list.
-    pub next: Option<u32>,
+    pub next: Option<BlockId>,
     /// The idle clock at its last release.
     pub released_at: u32,
     /// The streams that may have work on it.

@@ -17,6 +17,7 @@ mod quick;
 mod registry;
 mod request;
 mod settings;
+mod slots;
 mod state;
 mod stats;
 mod stream;
@@ -39,3 +40,6 @@ pub const ALIGN: usize = 256;
 
 /// The unit taken from and returned to a backend.
 pub const PAGE: usize = 2 << 20;
+
+/// The unit for host memory when whole pages would not meet the limit.
+pub const GRAIN: usize = 64 << 10;

@@ -2,11 +2,10 @@
 
 use std::iter;
 
-use slab::Slab;
-
 use crate::ALIGN;
 use crate::block::{Block, BlockId};
 use crate::lanes::Lane;
+use crate::slots::Slots;
 
 /// The largest block that the lists take.
 pub(crate) const MAX_BLOCK: usize = 1 << 20;
@@ -21,7 +20,7 @@ fn list_of(lane: Lane, rounded: usize) -> usize {
 }
 
 pub(crate) struct QuickLists {
-    heads: Vec<Option<u32>>,
+    heads: Vec<Option<BlockId>>,
     pub bytes: usize,
     pub count: usize,
 }
@@ -37,12 +36,12 @@ impl QuickLists {
 
     /// Takes the block that was last released with this size.
     #[inline]
-    pub fn pop(&mut self, blocks: &Slab<Block>, lane: Lane, rounded: usize) -> Option<BlockId> {
+    pub fn pop(&mut self, blocks: &Slots<Block>, lane: Lane, rounded: usize) -> Option<BlockId> {
         if rounded > MAX_BLOCK {
             return None;
         }
         let head = &mut self.heads[list_of(lane, rounded)];
-        let id = (*head)? as BlockId;
+        let id = (*head)?;
         let block = &blocks[id];
         *head = block.next;
         self.bytes -= block.rounded;
@@ -56,21 +55,21 @@ impl QuickLists {
         if self.count >= max_buffers || self.bytes + block.rounded > MAX_BYTES {
             return false;
         }
-        block.next = self.heads[list_of(block.lane(), block.rounded)].replace(id as u32);
+        block.next = self.heads[list_of(block.lane(), block.rounded)].replace(id);
         self.bytes += block.rounded;
         self.count += 1;
         true
     }
 
     /// Every block on the lists, the latest of each list first.
-    pub fn iter<'a>(&'a self, blocks: &'a Slab<Block>) -> impl Iterator<Item = BlockId> + 'a {
+    pub fn iter<'a>(&'a self, blocks: &'a Slots<Block>) -> impl Iterator<Item = BlockId> + 'a {
         self.walk(blocks, &self.heads)
     }
 
     /// Likewise for one lane.
     pub fn iter_lane<'a>(
         &'a self,
-        blocks: &'a Slab<Block>,
+        blocks: &'a Slots<Block>,
         lane: Lane,
     ) -> impl Iterator<Item = BlockId> + 'a {
         self.walk(blocks, &self.heads[lane * SIZES..][..SIZES])
@@ -78,15 +77,15 @@ impl QuickLists {
 
     fn walk<'a>(
         &self,
-        blocks: &'a Slab<Block>,
-        heads: &'a [Option<u32>],
+        blocks: &'a Slots<Block>,
+        heads: &'a [Option<BlockId>],
     ) -> impl Iterator<Item = BlockId> + 'a {
-        let list = |&head| iter::successors(head, |&id: &u32| blocks[id as BlockId].next);
-        heads.iter().flat_map(list).take(self.count).map(|id| id as BlockId)
+        let list = |&head| iter::successors(head, |&id| blocks[id].next);
+        heads.iter().flat_map(list).take(self.count)
     }
 
     /// Empties the lists, and returns their blocks in the order in which to push them back.
-    pub fn take_all(&mut self, blocks: &Slab<Block>) -> Vec<BlockId> {
+    pub fn take_all(&mut self, blocks: &Slots<Block>) -> Vec<BlockId> {
         let mut ids: Vec<_> = self.iter(blocks).collect();
         for &id in &ids {
             self.heads[list_of(blocks[id].lane(), blocks[id].rounded)] = None;

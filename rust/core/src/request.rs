@@ -35,7 +35,8 @@ pub(crate) struct Admitted {
 
 impl Admitted {
     /// The bytes that it takes in the heap.
+    #[inline]
     pub fn size(self) -> usize {
-        self.rounded.next_multiple_of(ALIGN)
+        (self.rounded + (ALIGN - 1)) & !(ALIGN - 1)
     }
 }

@@ -32,6 +32,7 @@ fn op() -> impl Strategy<Value = Op> {
         2 => Just(Op::Collect),
         1 => Just(Op::Reset),
         1 => proptest::option::of(0..CAPACITY).prop_map(Op::Limit),
+        2 => (0..8 * MIB).prop_map(Op::Squeeze),
         1 => (0..2 * CAPACITY).prop_map(Op::MaxBytes),
         1 => (0..8_usize).prop_map(Op::MaxBuffers),
         1 => select(&[1, 100, 1024, 4096, 300_000][..]).prop_map(Op::Step),

@@ -86,7 +86,7 @@ pub extern "C" fn dlpool_calloc(pool: &Pool, client: Client, size: usize) -> *mu
     guarded(ptr::null_mut(), || {
         let Some(block) = alloc(pool, request(client, size), None) else { return ptr::null_mut() };
         let (addr, lazy) = (block.hold.addr(), size >= LAZY_ZEROS && !pool.is_debug());
-        for dirty in [0..block.zeroed.start, block.zeroed.end..size] {
+        for dirty in block.dirty(size) {
             // SAFETY: the bytes lie in the new block, which is anonymous memory if `lazy` is set.
             unsafe { transfer::clear_host(addr + dirty.start, dirty.len(), lazy) };
         }

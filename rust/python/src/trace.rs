@@ -30,10 +30,13 @@ impl Trace {
         &self,
         py: Python<'_>,
         limit: Option<usize>,
+        device: Option<&str>,
         paging: Option<bool>,
         exact: bool,
     ) -> PyResult<String> {
-        watched(py, "Replaying", |watch| self.0.replay(Question { limit, paging, exact }, watch))
+        watched(py, "Replaying", |watch| {
+            self.0.replay(Question { limit, device, paging, exact }, watch)
+        })
     }
 
     /// The data of the report's page, as JSON with no "<".

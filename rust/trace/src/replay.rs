@@ -18,9 +18,11 @@ const PAGES_BELOW: usize = 8;
 
 /// What to find out in a replay.
 #[derive(Clone, Copy)]
-pub struct Question {
+pub struct Question<'a> {
     /// A limit to try for each pool.
     pub limit: Option<usize>,
+    /// The kind of device on which to put each pool. By default, each stays on its own.
+    pub device: Option<&'a str>,
     /// Whether to commit pages or take segments. By default, each pool does as its device does.
     pub paging: Option<bool>,
     /// Whether to find the smallest limit to the page, however long the trace.
@@ -30,7 +32,7 @@ pub struct Question {
 /// Replays one pool's history, as often as needed.
 pub(crate) struct Player<'a> {
     history: &'a History,
-    paging: bool,
+    backend: Void,
     /// By block.
     holds: Vec<Option<Hold>>,
 }
@@ -43,19 +45,20 @@ pub(crate) struct Run {
 }
 
 impl<'a> Player<'a> {
-    pub fn new(history: &'a History, paging: bool) -> Self {
-        Self { history, paging, holds: history.blocks.iter().map(|_| None).collect() }
+    pub fn new(history: &'a History, device: Option<&str>, paging: Option<bool>) -> Self {
+        let backend = Void::new(device.unwrap_or(&history.device), paging);
+        Self { history, backend, holds: history.blocks.iter().map(|_| None).collect() }
     }
 
-    /// Shows the pool to `visit` after each event. Only `limit` makes it return memory.
+    /// Shows the pool to `visit` after each event. It has no `max_bytes`, and is never idle.
     pub fn run(
         &mut self,
         limit: Option<usize>,
         watch: Watch,
         mut visit: impl FnMut(&Pool),
     ) -> Result<Run, Error> {
-        let backend = Void::new();
-        let mut options = Options { paging: self.paging, ..Options::for_device(backend.info()) };
+        let backend = self.backend.renewed();
+        let mut options = Options::for_device(backend.info());
         let settings = &mut options.settings;
         (settings.limit, settings.max_bytes, settings.idle_timeout) = (limit, usize::MAX, None);
         let pool = Pool::new(Arc::new(backend), options);
@@ -134,8 +137,8 @@ impl Trace {
         question: Question,
         watch: Watch,
     ) -> Result<Value, Error> {
-        let Question { limit, paging, exact } = question;
-        let mut player = Player::new(history, paging.unwrap_or(history.can_page()));
+        let Question { limit, device, paging, exact } = question;
+        let mut player = Player::new(history, device, paging);
         let free = player.run(None, &|done| watch(0.1 * done), |_| {})?.stats;
         let mut smallest = player.smallest_limit(&free, exact, &|done| watch(0.1 + 0.8 * done))?;
         let mut limited = Value::Null;
@@ -157,9 +160,9 @@ impl Trace {
             limited = json!({"limit": limit, "counters": counters(&stats), "failure": failure});
         }
         Ok(json!({
-            "device": history.device,
+            "device": device.unwrap_or(&history.device),
             "pool": history.pool,
-            "paging": player.paging,
+            "paging": player.backend.info().can_page,
             "peak_in_use": history.peak.0,
             "counters": counters(&free),
             "smallest_limit": smallest,

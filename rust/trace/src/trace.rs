@@ -97,11 +97,6 @@ impl History {
     pub fn bytes_of(&self, block: &Block) -> usize {
         self.events[block.alloc as usize].bytes
     }
-
-    /// Whether a pool on this device pages, unless it is told not to.
-    pub fn can_page(&self) -> bool {
-        self.device != "pinned" && !self.device.starts_with("opencl")
-    }
 }
 
 /// Does `work` for each pool. It gets the pool's share of the events, and a watch for that share.

@@ -4,6 +4,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use dlpool_core::{Backend, DeviceInfo, NativeError, PAGE, Span};
 
+const TOP: usize = 1 << (usize::BITS - 1);
+
 pub(crate) struct Void {
     info: DeviceInfo,
     /// The lowest address so far. Like the kernel's, they go down.
@@ -11,17 +13,23 @@ pub(crate) struct Void {
 }
 
 impl Void {
-    pub fn new() -> Self {
+    /// Stands for a device of this name. One without a name is the host.
+    pub fn new(device: &str, paging: Option<bool>) -> Self {
         let info = DeviceInfo {
             name: "replay".into(),
             memory: "replay".into(),
             memory_size: None,
-            can_page: true,
-            has_driver: false,
+            can_page: paging.unwrap_or(device != "pinned" && !device.starts_with("opencl")),
+            has_driver: !["", "host"].contains(&device),
             stream_ordered: false,
             fresh_is_zero: false,
         };
-        Self { info, lowest: AtomicUsize::new(1 << (usize::BITS - 1)) }
+        Self { info, lowest: TOP.into() }
+    }
+
+    /// The same device, with all of its addresses.
+    pub fn renewed(&self) -> Self {
+        Self { info: self.info.clone(), lowest: TOP.into() }
     }
 }
 

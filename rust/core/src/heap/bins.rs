@@ -5,35 +5,27 @@
 
 use std::iter;
 
-use super::RunId;
+use super::run::{NONE, RunId, Runs};
 use crate::ALIGN;
 
 const SUB_BITS: u32 = 5;
 const SUBS: usize = 1 << SUB_BITS;
-const LEVELS: usize = (usize::BITS - ALIGN.ilog2() - SUB_BITS + 1) as usize;
-const NONE: RunId = RunId::MAX;
+/// More than sizes need: with a power of two, indexing costs no test.
+const LEVELS: usize = 64;
+const CLASSES: usize = LEVELS * SUBS;
 
 #[inline]
 fn class_of(size: usize) -> usize {
     let units = size / ALIGN;
     let shift = (units | SUBS).ilog2() - SUB_BITS;
-    shift as usize * SUBS + (units >> shift)
-}
-
-#[derive(Clone, Copy, Default)]
-struct Link {
-    size: usize,
-    prev: RunId,
-    next: RunId,
-    shelf: u16,
-    class: u16,
+    (shift as usize * SUBS + (units >> shift)) % CLASSES
 }
 
 #[derive(Clone)]
 struct Shelf {
     levels: u64,
     classes: [u32; LEVELS],
-    heads: [RunId; LEVELS * SUBS],
+    heads: [RunId; CLASSES],
 }
 
 impl Shelf {
@@ -52,8 +44,6 @@ impl Shelf {
 #[derive(Default)]
 pub(super) struct Bins {
     shelves: Vec<Shelf>,
-    /// Indexed by run.
-    links: Vec<Link>,
 }
 
 impl Bins {
@@ -62,68 +52,62 @@ impl Bins {
     }
 
     pub fn grow_to(&mut self, shelves: usize) {
-        let empty = Shelf { levels: 0, classes: [0; LEVELS], heads: [NONE; LEVELS * SUBS] };
+        let empty = Shelf { levels: 0, classes: [0; LEVELS], heads: [NONE; CLASSES] };
         self.shelves.resize(self.shelves.len().max(shelves), empty);
     }
 
-    #[inline]
-    pub fn insert(&mut self, index: usize, run: RunId, size: usize) {
-        let (shelf, class) = (&mut self.shelves[index], class_of(size));
-        let next = std::mem::replace(&mut shelf.heads[class], run);
+    #[inline(always)]
+    pub fn insert(&mut self, runs: &mut Runs, index: usize, id: RunId) {
+        let (shelf, run) = (&mut self.shelves[index], &mut runs[id]);
+        let class = class_of(run.span.size);
+        let next = std::mem::replace(&mut shelf.heads[class], id);
         shelf.classes[class / SUBS] |= 1 << (class % SUBS);
         shelf.levels |= 1 << (class / SUBS);
-        if self.links.len() <= run as usize {
-            self.links.resize(run as usize + 1, Link::default());
-        }
-        let (shelf, class) = (index as u16, class as u16);
-        self.links[run as usize] = Link { size, prev: NONE, next, shelf, class };
-        if next != NONE {
-            self.links[next as usize].prev = run;
-        }
+        (run.prev, run.next, run.shelf, run.class) = (NONE, next, index as u16, class as u16);
+        runs[next].prev = id;
     }
 
-    #[inline]
-    pub fn remove(&mut self, run: RunId) {
-        let Link { prev, next, shelf, class, .. } = self.links[run as usize];
-        if next != NONE {
-            self.links[next as usize].prev = prev;
-        }
+    #[inline(always)]
+    pub fn remove(&mut self, runs: &mut Runs, id: RunId) {
+        let run = &runs[id];
+        let (prev, next, shelf, class) = (run.prev, run.next, run.shelf, run.class);
+        runs[next].prev = prev;
         if prev != NONE {
-            self.links[prev as usize].next = next;
+            runs[prev].next = next;
             return;
         }
-        let (shelf, class) = (&mut self.shelves[shelf as usize], class as usize);
+        let (shelf, class) = (&mut self.shelves[usize::from(shelf)], usize::from(class) % CLASSES);
         shelf.heads[class] = next;
-        if next == NONE {
-            shelf.classes[class / SUBS] &= !(1 << (class % SUBS));
-            if shelf.classes[class / SUBS] == 0 {
-                shelf.levels &= !(1 << (class / SUBS));
-            }
-        }
+        let classes = &mut shelf.classes[class / SUBS];
+        *classes ^= u32::from(next == NONE) << (class % SUBS);
+        shelf.levels ^= u64::from(*classes == 0) << (class / SUBS);
     }
 
     /// A run of at least `size` bytes, from among the first `depth` of its own class or else from
     /// the next class that has one. Skipping its own class would double the waste.
-    #[inline]
-    pub fn find(&self, shelf: usize, size: usize, depth: usize) -> Option<RunId> {
+    #[inline(always)]
+    pub fn find(&self, runs: &Runs, shelf: usize, size: usize, depth: usize) -> Option<RunId> {
         let (shelf, class) = (&self.shelves[shelf], class_of(size));
-        let mut own = self.list(shelf.heads[class]).take(depth);
-        own.find(|&run| self.links[run as usize].size >= size)
+        let mut own = list(runs, shelf.heads[class]).take(depth);
+        own.find(|&run| runs[run].span.size >= size)
             .or_else(|| Some(shelf.heads[shelf.class_above(class)?]))
     }
 
     /// Every run of a shelf in the class of `size` or a higher one.
-    pub fn from(&self, shelf: usize, size: usize) -> impl Iterator<Item = RunId> {
+    pub fn from(&self, runs: &Runs, shelf: usize, size: usize) -> impl Iterator<Item = RunId> {
         let shelf = &self.shelves[shelf];
         iter::successors(Some(class_of(size)), |&class| shelf.class_above(class))
-            .flat_map(|class| self.list(shelf.heads[class]))
+            .flat_map(|class| list(runs, shelf.heads[class]))
     }
+}
 
-    #[inline]
-    fn list(&self, head: RunId) -> impl Iterator<Item = RunId> {
-        let some = |run| (run != NONE).then_some(run);
-        iter::successors(some(head), move |&run| some(self.links[run as usize].next))
-    }
+#[inline]
+fn list(runs: &Runs, mut next: RunId) -> impl Iterator<Item = RunId> {
+    iter::from_fn(move || {
+        let id = Some(next).filter(|&id| id != NONE)?;
+        next = runs[id].next;
+        Some(id)
+    })
 }
 
 #[cfg(test)]
@@ -136,19 +120,23 @@ mod tests {
             let step = class_of((units + 1) * ALIGN) - class_of(units * ALIGN);
             assert!(step <= 1, "a gap after {units} units");
         }
-        assert_eq!(class_of(usize::MAX), LEVELS * SUBS - 1);
+        assert!(class_of(usize::MAX) > class_of(usize::MAX / 2));
     }
 
     #[test]
     fn a_fit_in_the_own_class_wins_over_a_larger_run() {
-        let mut bins = Bins::default();
+        let (mut bins, mut runs) = (Bins::default(), Runs::default());
         bins.grow_to(1);
+        assert_eq!(runs.insert(Default::default()), NONE);
         let size = (100 << 20) + 4096;
-        bins.insert(0, 0, size);
-        bins.insert(0, 1, 200 << 20);
-        bins.insert(0, 2, size - ALIGN);
-        assert_eq!(bins.find(0, size, 2), Some(0));
-        assert_eq!(bins.find(0, size, 1), Some(1));
-        assert_eq!(bins.find(0, 201 << 20, 9), None);
+        let [exact, larger, _] = [size, 200 << 20, size - ALIGN].map(|size| {
+            let id = runs.insert(Default::default());
+            runs[id].span.size = size;
+            bins.insert(&mut runs, 0, id);
+            id
+        });
+        assert_eq!(bins.find(&runs, 0, size, 2), Some(exact));
+        assert_eq!(bins.find(&runs, 0, size, 1), Some(larger));
+        assert_eq!(bins.find(&runs, 0, 201 << 20, 9), None);
     }
 }

@@ -3,50 +3,24 @@
 //! Runs tile *regions*. On a backend that can page, a region is a large reserved range whose pages
 //! come and go. On the others it is a segment, which comes and goes whole.
 
+mod ages;
 mod bins;
 mod check;
 mod pages;
-
-use slab::Slab;
+mod run;
 
 use crate::lanes::{CLEAN, Lane};
 use crate::quick::MAX_BLOCK;
+use crate::slots::Slots;
 use crate::{PAGE, Span};
+use ages::Ages;
 use bins::Bins;
 pub(crate) use pages::Claim;
-
-pub(crate) type RunId = u32;
+pub(crate) use run::{Home, Kind, RunId};
+use run::{NONE, Run, Runs};
 
 /// How many runs of a request's own size class a warm request looks at.
 const QUICK_SEARCH: usize = 4;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    /// Whole pages of addresses with no memory behind them.
-    Vacant,
-    /// Memory that is ready for use on one lane's stream or, if it is clean, anywhere.
-    Free(u8),
-    /// A block, or a claim for the time of a native call.
-    Taken,
-}
-
-impl Kind {
-    pub const CLEAN: Self = Self::free(CLEAN);
-
-    pub const fn free(lane: Lane) -> Self {
-        Self::Free(lane as u8)
-    }
-}
-
-/// Who may have the memory of a region. All but the private ones are segments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Sharing {
-    Private,
-    /// Other processes can map it.
-    Shared,
-    /// It is the parent's shared memory. A forked child only ever unmaps it.
-    Inherited,
-}
 
 const VACANT_SHELF: usize = 0;
 const SHARED_SHELF: usize = 1;
@@ -56,26 +30,14 @@ const INHERITED_SHELF: usize = 2;
 /// grow into the vacant pages after them, and those in segments of several pages, which one small
 /// block would pin.
 #[inline]
-fn shelves_of(lane: Lane) -> [usize; 2] {
-    [2 * lane + 3, 2 * lane + 4]
+fn shelf_of(lane: Lane, better_left_whole: bool) -> usize {
+    2 * lane + 3 + usize::from(better_left_whole)
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Run {
-    span: Span,
-    kind: Kind,
-    sharing: Sharing,
-    /// If it is free on a stream's lane, the release clock when its latest part was released.
-    order: u64,
-    region: u32,
-    before: Option<RunId>,
-    after: Option<RunId>,
-}
-
+#[derive(Default)]
 struct Region {
     span: Span,
-    /// For each page, the idle clock when a block in it was last released.
-    last_used: Vec<u32>,
+    ages: Ages,
 }
 
 /// How hard to look for a free run.
@@ -89,12 +51,15 @@ pub(crate) enum Search {
     Desperate,
 }
 
+#[derive(Default)]
 pub(crate) struct Heap {
     pub paged: bool,
-    runs: Slab<Run>,
-    regions: Slab<Region>,
+    runs: Runs,
+    regions: Slots<Region>,
     bins: Bins,
-    /// The bytes of free runs that the backend could take back.
+    /// The idle clock.
+    tick: u32,
+    /// The bytes of free runs that are whole pages of a range, or whole segments.
     pub returnable_bytes: usize,
     /// The number of free runs that have such bytes.
     pub returnable_runs: usize,
@@ -102,34 +67,57 @@ pub(crate) struct Heap {
 
 impl Heap {
     pub fn new(paged: bool) -> Self {
-        let (runs, regions, bins) = Default::default();
-        let mut heap = Self { paged, runs, regions, bins, returnable_bytes: 0, returnable_runs: 0 };
+        let mut heap = Self { paged, ..Self::default() };
+        assert_eq!(heap.runs.insert(Run::default()), NONE);
         heap.add_lane(CLEAN);
         heap
     }
 
     pub fn add_lane(&mut self, lane: Lane) {
-        self.bins.grow_to(shelves_of(lane)[1] + 1);
+        self.bins.grow_to(shelf_of(lane, true) + 1);
     }
 
-    /// A lane's free runs, leaving out some that are smaller than `size`.
+    #[inline]
+    pub fn tick(&self) -> u32 {
+        self.tick
+    }
+
+    pub fn advance_tick(&mut self) {
+        self.stamp_ages();
+        self.tick = (self.tick + 1).min(u32::MAX - 1);
+    }
+
+    fn stamp_ages(&mut self) {
+        self.regions.iter_mut().for_each(|region| region.ages.stamp_marks(self.tick));
+    }
+
+    /// The runs on a shelf, leaving out some that are smaller than `size`.
+    fn shelf(&self, shelf: usize, size: usize) -> impl Iterator<Item = RunId> {
+        self.bins.from(&self.runs, shelf, size)
+    }
+
+    /// Likewise a lane's free runs.
     pub fn free_runs(&self, lane: Lane, size: usize) -> impl Iterator<Item = RunId> {
-        shelves_of(lane).into_iter().flat_map(move |shelf| self.bins.from(shelf, size))
+        self.shelf(shelf_of(lane, false), size).chain(self.shelf(shelf_of(lane, true), size))
     }
 
+    #[inline]
     pub fn span(&self, id: RunId) -> Span {
-        self.run(id).span
+        self.runs[id].span
+    }
+
+    pub fn home(&self, id: RunId) -> Home {
+        self.runs[id].home
     }
 
     /// Takes `size` bytes, a multiple of the alignment, from the lane's free run that fits best.
     #[inline]
     pub fn take(&mut self, lane: Lane, size: usize, search: Search) -> Option<RunId> {
         let depth = if search == Search::Quick { QUICK_SEARCH } else { usize::MAX };
-        let [first, second] = shelves_of(lane);
-        let id = match self.bins.find(first, size, depth) {
+        let id = match self.bins.find(&self.runs, shelf_of(lane, false), size, depth) {
             Some(id) => id,
             None if !self.paged && size <= MAX_BLOCK && search != Search::Desperate => return None,
-            None => self.bins.find(second, size, depth)?,
+            None => self.bins.find(&self.runs, shelf_of(lane, true), size, depth)?,
         };
         self.take_front(id, size);
         Some(id)
@@ -137,28 +125,16 @@ impl Heap {
 
     /// Likewise from the shared segments.
     pub fn take_shared(&mut self, size: usize) -> Option<RunId> {
-        let id = self.bins.find(SHARED_SHELF, size, usize::MAX)?;
+        let id = self.bins.find(&self.runs, SHARED_SHELF, size, usize::MAX)?;
         self.take_front(id, size);
         Some(id)
     }
 
-    pub fn is_shared(&self, id: RunId) -> bool {
-        self.run(id).sharing != Sharing::Private
-    }
-
-    /// Whether a run's region is a reserved range, and not a segment.
-    #[inline]
-    pub fn is_paged(&self, id: RunId) -> bool {
-        self.paged && !self.is_shared(id)
-    }
-
     /// Stops allocating from the shared segments that there are now.
     pub fn disown_shared(&mut self) {
-        self.runs
-            .iter_mut()
-            .filter(|(_, run)| run.sharing == Sharing::Shared)
-            .for_each(|(_, run)| run.sharing = Sharing::Inherited);
-        for id in self.bins.from(SHARED_SHELF, 0).collect::<Vec<_>>() {
+        let shared = self.runs.iter_mut().filter(|run| run.home == Home::Shared);
+        shared.for_each(|run| run.home = Home::Inherited);
+        for id in self.shelf(SHARED_SHELF, 0).collect::<Vec<_>>() {
             self.unlist(id);
             self.list(id, Kind::CLEAN);
         }
@@ -167,32 +143,29 @@ impl Heap {
     /// Frees a block that was released at `tick` on the idle clock and `order` on the release one.
     #[inline]
     pub fn give(&mut self, id: RunId, lane: Lane, order: u64, tick: u32) {
-        self.run_mut(id).order = order;
-        let Run { span, region, .. } = *self.run(id);
-        let region = &mut self.regions[region as usize];
+        let Run { span, region, .. } = self.runs[id];
+        let region = &mut self.regions[region];
         let offset = span.addr - region.span.addr;
-        let (first, last) = (offset / PAGE, (offset + span.size - 1) / PAGE);
-        if region.last_used.len() <= last {
-            region.last_used.resize(last + 1, 0);
+        let pages = offset / PAGE..=(offset + span.size - 1) / PAGE;
+        if tick == self.tick {
+            region.ages.touch(pages)
+        } else {
+            region.ages.stamp(pages, tick)
         }
-        // The end pages are shared with neighbours, which may have been released later.
-        let ends = [first, last].map(|page| region.last_used[page].max(tick));
-        region.last_used[first..last].fill(tick);
-        [region.last_used[first], region.last_used[last]] = ends;
-        self.put_back(id, Kind::free(lane));
+        self.move_to(id, lane, order);
     }
 
     /// Frees the end of a clean block, or extends it into the clean run after it.
-    pub fn resize(&mut self, id: RunId, size: usize, tick: u32) -> Option<()> {
-        let Run { span, after, .. } = *self.run(id);
+    pub fn resize(&mut self, id: RunId, size: usize) -> Option<()> {
+        let Run { span, after, .. } = self.runs[id];
         if size < span.size {
             let rest = self.split(id, size);
-            self.give(rest, CLEAN, 0, tick);
+            self.give(rest, CLEAN, 0, self.tick);
         } else if size > span.size {
             let more = size - span.size;
-            let after = after.filter(|&after| {
-                self.run(after).kind == Kind::CLEAN && self.span(after).size >= more
-            })?;
+            if self.runs[after].kind != Kind::CLEAN || self.span(after).size < more {
+                return None;
+            }
             self.take_front(after, more);
             self.join(id, after);
         }
@@ -201,34 +174,37 @@ impl Heap {
 
     /// Takes out the free runs of a lane that were released before `upto`.
     pub fn take_released_before(&mut self, lane: Lane, upto: u64) -> Vec<RunId> {
-        let runs = self.free_runs(lane, 0).filter(|&run| self.run(run).order < upto);
+        let runs = self.free_runs(lane, 0).filter(|&run| self.runs[run].order < upto);
         let runs: Vec<_> = runs.collect();
         runs.iter().for_each(|&run| self.unlist(run));
         runs
     }
 
-    /// Frees such a run again, on another lane.
+    /// Frees a taken run onto a lane, and leaves the age of its pages as it is.
+    #[inline(always)]
     pub fn move_to(&mut self, id: RunId, lane: Lane, order: u64) {
-        self.run_mut(id).order = order;
+        self.runs[id].order = order;
         self.put_back(id, Kind::free(lane));
     }
 
     /// Adds a region, and returns the one run that covers it.
     pub fn add_region(&mut self, span: Span, shared: bool) -> RunId {
-        let region = self.regions.insert(Region { span, last_used: vec![] }) as u32;
-        let sharing = if shared { Sharing::Shared } else { Sharing::Private };
-        let (kind, order, before, after) = (Kind::Taken, 0, None, None);
-        let id =
-            self.runs.insert(Run { span, kind, sharing, order, region, before, after }) as RunId;
-        self.put_back(id, if self.is_paged(id) { Kind::Vacant } else { Kind::CLEAN })
+        let (home, kind) = match (shared, self.paged) {
+            (true, _) => (Home::Shared, Kind::CLEAN),
+            (_, true) => (Home::Range, Kind::VACANT),
+            _ => (if span.size > PAGE { Home::Segment } else { Home::Page }, Kind::CLEAN),
+        };
+        let region = self.regions.insert(Region { span, ages: Ages::default() });
+        let id = self.runs.insert(Run { span, region, home, ..Run::default() });
+        self.put_back(id, kind)
     }
 
     /// Takes the first `size` bytes of a listed run, under the same id.
-    #[inline]
+    #[inline(always)]
     pub fn take_front(&mut self, id: RunId, size: usize) {
-        let kind = self.run(id).kind;
+        let Run { span, kind, .. } = self.runs[id];
         self.unlist(id);
-        if self.span(id).size > size {
+        if span.size > size {
             let rest = self.split(id, size);
             self.list(rest, kind);
         }
@@ -238,17 +214,19 @@ impl Heap {
     ///
     /// A stream's run takes in clean neighbours too, so that a program with one stream splits its
     /// memory no more than one on the host.
-    #[inline]
+    #[inline(always)]
     fn put_back(&mut self, mut id: RunId, kind: Kind) -> RunId {
-        let merges = |heap: &Self, other: &RunId| match heap.run(*other).kind {
-            Kind::CLEAN => kind != Kind::Vacant,
-            other => other == kind,
-        };
-        while let Some(after) = self.run(id).after.filter(|after| merges(self, after)) {
+        let also = if kind == Kind::VACANT { kind } else { Kind::CLEAN };
+        let merges = |other: &Run| other.kind == kind || other.kind == also;
+        while let after = self.runs[id].after
+            && merges(&self.runs[after])
+        {
             self.unlist(after);
             self.join(id, after);
         }
-        while let Some(before) = self.run(id).before.filter(|before| merges(self, before)) {
+        while let before = self.runs[id].before
+            && merges(&self.runs[before])
+        {
             self.unlist(before);
             self.join(before, id);
             id = before;
@@ -257,84 +235,63 @@ impl Heap {
         id
     }
 
-    fn run(&self, id: RunId) -> &Run {
-        &self.runs[id as usize]
-    }
-
-    fn run_mut(&mut self, id: RunId) -> &mut Run {
-        &mut self.runs[id as usize]
-    }
-
     /// Cuts a taken run after `size` bytes, and returns the rest.
-    #[inline]
+    #[inline(always)]
     fn split(&mut self, id: RunId, size: usize) -> RunId {
-        let run = *self.run(id);
-        let span = Span { addr: run.span.addr + size, size: run.span.size - size };
-        let rest = self.runs.insert(Run { span, before: Some(id), ..run }) as RunId;
-        if let Some(after) = run.after {
-            self.run_mut(after).before = Some(rest);
-        }
-        let run = self.run_mut(id);
-        (run.span.size, run.after) = (size, Some(rest));
+        let Run { span, order, after, region, home, .. } = self.runs[id];
+        let span = Span { addr: span.addr + size, size: span.size - size };
+        let rest = Run { span, order, before: id, after, region, home, ..Run::default() };
+        let rest = self.runs.insert(rest);
+        let run = &mut self.runs[id];
+        (run.span.size, run.after) = (size, rest);
+        self.runs[after].before = rest;
         rest
     }
 
     /// Makes one of two taken runs, `next` being right after `id`.
-    #[inline]
+    #[inline(always)]
     fn join(&mut self, id: RunId, next: RunId) {
-        let Run { span, after, order, .. } = self.runs.remove(next as usize);
-        if let Some(after) = after {
-            self.run_mut(after).before = Some(id);
-        }
-        let run = self.run_mut(id);
+        let Run { span, after, order, .. } = self.runs[next];
+        self.runs[after].before = id;
+        let run = &mut self.runs[id];
         run.span.size += span.size;
         (run.after, run.order) = (after, run.order.max(order));
+        self.runs.give_back(next);
     }
 
-    #[inline]
-    fn list(&mut self, id: RunId, kind: Kind) {
-        let run = *self.run(id);
-        let better_left_whole = if self.paged {
-            run.after.is_some_and(|after| self.run(after).kind == Kind::Vacant)
-        } else {
-            self.regions[run.region as usize].span.size > PAGE
-        };
-        let shelf = match (kind, run.sharing) {
-            (Kind::Free(lane), Sharing::Private) => {
-                shelves_of(lane.into())[usize::from(better_left_whole)]
-            }
-            (_, Sharing::Private) => VACANT_SHELF,
-            (_, Sharing::Shared) => SHARED_SHELF,
-            (_, Sharing::Inherited) => INHERITED_SHELF,
-        };
-        self.bins.insert(shelf, id, run.span.size);
-        self.run_mut(id).kind = kind;
-        let bytes = self.returnable(id).size;
-        self.returnable_bytes += bytes;
-        self.returnable_runs += usize::from(bytes != 0);
-    }
-
-    #[inline]
-    fn unlist(&mut self, id: RunId) {
-        let bytes = self.returnable(id).size;
-        self.returnable_bytes -= bytes;
-        self.returnable_runs -= usize::from(bytes != 0);
-        self.run_mut(id).kind = Kind::Taken;
-        self.bins.remove(id);
-    }
-
-    /// The part of a run that the backend could take back once it is clean: whole pages, or a
-    /// whole segment.
-    #[inline]
-    fn returnable(&self, id: RunId) -> Span {
-        let Run { span, kind, before, after, .. } = *self.run(id);
-        match kind {
-            Kind::Free(_) if self.is_paged(id) => {
-                let addr = span.addr.next_multiple_of(PAGE);
-                Span { addr, size: (span.end() / PAGE * PAGE).saturating_sub(addr) }
-            }
-            Kind::Free(_) if before.is_none() && after.is_none() => span,
-            _ => Span { size: 0, ..span },
+    /// The shelf for a run of this kind, and the part of it that counts as returnable.
+    #[inline(always)]
+    fn shelving(&self, run: &Run, kind: Kind) -> (usize, Span) {
+        let Some(lane) = kind.lane() else { return (VACANT_SHELF, Span::default()) };
+        if run.home == Home::Range {
+            let shelf = shelf_of(lane, self.runs[run.after].kind == Kind::VACANT);
+            let start = (run.span.addr + (PAGE - 1)) & !(PAGE - 1);
+            return (shelf, Span::between(start, run.span.end() / PAGE * PAGE));
         }
+        let shelf = match run.home {
+            Home::Shared => SHARED_SHELF,
+            Home::Inherited => INHERITED_SHELF,
+            home => shelf_of(lane, home == Home::Segment),
+        };
+        (shelf, if run.fills_its_region() { run.span } else { Span::default() })
+    }
+
+    #[inline(always)]
+    fn list(&mut self, id: RunId, kind: Kind) {
+        let (shelf, returnable) = self.shelving(&self.runs[id], kind);
+        let run = &mut self.runs[id];
+        (run.kind, run.returnable) = (kind, returnable.size);
+        self.returnable_bytes += returnable.size;
+        self.returnable_runs += usize::from(returnable.size != 0);
+        self.bins.insert(&mut self.runs, shelf, id);
+    }
+
+    #[inline(always)]
+    fn unlist(&mut self, id: RunId) {
+        let run = &mut self.runs[id];
+        run.kind = Kind::TAKEN;
+        self.returnable_bytes -= run.returnable;
+        self.returnable_runs -= usize::from(run.returnable != 0);
+        self.bins.remove(&mut self.runs, id);
     }
 }

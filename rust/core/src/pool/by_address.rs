@@ -7,7 +7,7 @@ use crate::block::{BlockId, HoldKind};
 use crate::lanes::{self, UNKNOWN, bit};
 use crate::state::State;
 use crate::sync::Guard;
-use crate::{ALIGN, Hold, Span, Target};
+use crate::{ALIGN, Hold, Span};
 
 /// The lowest and highest address that a pool has ever had.
 pub(super) struct Hull {
@@ -40,7 +40,7 @@ impl Pool {
             return None;
         }
         let state = self.state.lock();
-        let id = state.find(Target::Addr(addr)).ok()?;
+        let id = state.in_use_at(addr)?;
         if !state.blocks[id].owned || state.blocks[id].is_foreign() {
             return None;
         }

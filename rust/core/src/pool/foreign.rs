@@ -5,12 +5,12 @@ use std::num::NonZeroUsize;
 
 use super::Pool;
 use crate::lanes::bit;
-use crate::{Error, Hold, Keeper, NativeError, Stream, Target};
+use crate::{Error, Hold, Keeper, NativeError, Stream};
 
 impl Pool {
     /// Fails if `addr` is the start of a block in use.
     pub fn check_unlisted(&self, addr: usize) -> Result<(), Error> {
-        let listed = self.state.lock().find(Target::Addr(addr)).is_ok();
+        let listed = self.state.lock().in_use_at(addr).is_some();
         if listed { Err(Error::AlreadyListed(addr)) } else { Ok(()) }
     }
 

@@ -1,164 +1,33 @@
-//! Requests that the cache cannot serve at once.
-
-use std::time::{Duration, Instant};
+//! Taking memory from the backend for a request. The caller holds the gate.
 
 use super::{Allocation, Pool};
 use crate::heap::{Claim, Kind, Search};
 use crate::request::Admitted;
-use crate::sync::thread;
-use crate::{Error, Hold, NativeError, Obstacle, OutOfMemory, PAGE, Request, Span, Stream};
+use crate::state::Growth;
+use crate::{GRAIN, Hold, NativeError, Obstacle, PAGE, Request, Span, Stream};
 
 /// The most addresses that a pool reserves at a time, unless one request needs more.
 const MAX_RANGE: usize = 256 << 30;
 
-/// How often a request starts again because other threads released blocks during its fences.
-const LAST_ATTEMPTS: usize = 4;
-
-impl From<NativeError> for Obstacle {
-    fn from(error: NativeError) -> Self {
-        Self::Backend(error)
-    }
+fn vacant(claims: &[Claim]) -> impl Iterator<Item = Span> {
+    claims.iter().filter(|claim| claim.kind == Kind::VACANT).map(|claim| claim.span)
 }
 
 impl Pool {
-    /// Like `alloc`, but when there is no room, waits up to `patience` for a release and tries
-    /// once more.
-    pub fn alloc_or_wait(
-        &self,
-        request: Request,
-        stream: Option<&Stream>,
-        patience: Duration,
-    ) -> Result<Allocation, Error> {
-        self.awaiting_release(|| match self.alloc(request, stream) {
-            Err(Error::OutOfMemory(error)) if error.obstacle.may_pass() => {
-                thread::park_timeout(patience);
-                self.alloc(request, stream)
-            }
-            done => done,
-        })
-    }
-
-    /// Like `alloc_warm`, but gives other threads some time to release a block that fits.
-    pub fn alloc_warm_within(&self, request: Request, patience: Duration) -> Option<Hold> {
-        let start = Instant::now();
-        loop {
-            let outcome = self.awaiting_release(|| {
-                // Asked first: a release between the two looks must not be missed by both.
-                let may_come = self.stats().lock_bytes >= request.nbytes;
-                match (self.alloc_warm(request, None), patience.checked_sub(start.elapsed())) {
-                    (None, Some(left)) if may_come => {
-                        thread::park_timeout(left);
-                        None
-                    }
-                    (found, _) => Some(found),
-                }
-            });
-            if let Some(found) = outcome {
-                return found;
-            }
-        }
-    }
-
-    /// Runs `work`, in which a release unparks this thread, even one that comes before it parks.
-    fn awaiting_release<T>(&self, work: impl FnOnce() -> T) -> T {
-        let me = thread::current();
-        self.state.lock().sleepers.push(me.clone());
-        let result = work();
-        self.state.lock().sleepers.retain(|sleeper| sleeper.id() != me.id());
-        result
-    }
-
-    #[cold]
-    pub(super) fn alloc_cold(
-        &self,
-        asked: Request,
-        stream: Option<&Stream>,
-    ) -> Result<Allocation, Error> {
-        self.usable()?;
-        self.check_capture(stream)?;
-        if asked.nbytes == 0 {
-            return Ok(self.state.lock().alloc_empty().into());
-        }
-        self.glance_at_loans();
-        let result = self.admit(asked).and_then(|request| self.serve(request, stream));
-        if let Ok(block) = &result {
-            self.state.lock().join_capture(block.hold.id(), stream);
-        }
-        self.call_janitor();
-        result.map_err(|obstacle| match obstacle {
-            Obstacle::Backend(error) if !error.out_of_memory => Error::Native(error),
-            obstacle => Error::OutOfMemory(Box::new(OutOfMemory {
-                device: self.info().name.clone(),
-                requested: asked.nbytes,
-                limit: self.settings().limit,
-                obstacle,
-                stats: self.stats(),
-                largest: vec![],
-                exported_bytes: 0,
-                advice: None,
-            })),
-        })
-    }
-
-    /// Refuses what could never be served.
-    fn admit(&self, asked: Request) -> Result<Admitted, Obstacle> {
-        let state = self.state.lock();
-        if asked.nbytes > state.memory_size() {
-            return Err(Obstacle::LargerThanDevice(state.memory_size()));
-        }
-        let rounded = state.round(asked.nbytes);
-        match state.settings.limit {
-            Some(limit) if rounded > state.settings.hard_limit() => {
-                Err(Obstacle::LargerThanLimit { limit, rounded })
-            }
-            _ => Ok(Admitted { asked, rounded }),
-        }
-    }
-
-    fn serve(&self, request: Admitted, stream: Option<&Stream>) -> Result<Allocation, Obstacle> {
-        let mut outcome = self.attempt(request, stream, Search::Full);
-        for _ in 0..LAST_ATTEMPTS {
-            match outcome {
-                Err(Obstacle::Backend(error)) if error.out_of_memory => {
-                    // A pool that cannot return its cache leaves the next attempt to report it.
-                    self.with_siblings().for_each(|pool| drop(pool.collect()));
-                }
-                Err(Obstacle::Limit(_)) => self.settle_loans(),
-                done => return done,
-            }
-            let held = self.stats().lock_bytes;
-            outcome = self.attempt(request, stream, Search::Desperate);
-            if self.stats().lock_bytes >= held {
-                break;
-            }
-        }
-        outcome
-    }
-
-    fn attempt(
+    pub(super) fn grow(
         &self,
         request: Admitted,
         stream: Option<&Stream>,
         search: Search,
     ) -> Result<Allocation, Obstacle> {
-        if let Some(hold) = self.alloc_fenced(request, stream, search)? {
-            return Ok(hold.into());
-        }
-        let _gate = self.gate.lock();
-        self.free_doomed()?;
-        let mut state = self.state.lock();
-        let lane = state.enter(stream);
-        if let Some(hold) = state.alloc_cached(lane, request, search) {
-            return Ok(hold.into());
-        }
-        let paged = state.heap.paged && !request.asked.shared;
-        drop(state);
+        let unit =
+            if search == Search::Desperate && !self.info().has_driver { GRAIN } else { PAGE };
         if self.debug {
             self.alloc_exact(request, stream)
-        } else if paged {
-            self.commit_pages(request, stream)
+        } else if self.is_paged() && !request.asked.shared {
+            self.commit_pages(request, stream, unit)
         } else {
-            self.add_segment(request, stream)
+            self.add_segment(request, stream, unit)
         }
     }
 
@@ -168,7 +37,7 @@ impl Pool {
         stream: Option<&Stream>,
     ) -> Result<Allocation, Obstacle> {
         let Request { nbytes: size, shared, .. } = request.asked;
-        self.make_room(size)?;
+        self.make_room(size, PAGE)?;
         let addr =
             if shared { self.backend.alloc_shared(size) } else { self.backend.alloc_exact(size) }?;
         // Only a help in finding bugs, and no reason to refuse.
@@ -185,9 +54,10 @@ impl Pool {
         &self,
         request: Admitted,
         stream: Option<&Stream>,
+        unit: usize,
     ) -> Result<Allocation, Obstacle> {
         let size = request.size().next_multiple_of(PAGE);
-        self.make_room(size)?;
+        self.make_room(size, unit)?;
         let shared = request.asked.shared;
         let addr = if shared {
             self.backend.alloc_shared(size)
@@ -208,23 +78,27 @@ impl Pool {
         &self,
         request: Admitted,
         stream: Option<&Stream>,
+        unit: usize,
     ) -> Result<Allocation, Obstacle> {
-        let mut claims = self.claim_stretch(request.size(), stream)?;
-        let vacant = claims.iter().filter(|claim| claim.kind == Kind::Vacant);
-        let fresh: Vec<Span> = vacant.map(|claim| claim.span).collect();
-        let outcome = self.make_room(fresh.iter().map(|span| span.size).sum()).and_then(|()| {
-            for claim in claims.iter_mut().filter(|claim| claim.kind == Kind::Vacant) {
-                self.backend.commit(claim.span)?;
-                claim.kind = Kind::CLEAN;
-                self.state.lock().count_native_alloc(claim.span.size);
-            }
-            Ok(())
-        });
+        let mut claims = self.claim_stretch(request.size(), stream, unit)?;
+        if unit == PAGE && !self.info().has_driver {
+            self.keep_to_the_mark(&mut claims, request.size());
+        }
+        let fresh: Vec<Span> = vacant(&claims).collect();
+        let outcome =
+            self.make_room(fresh.iter().map(|span| span.size).sum(), unit).and_then(|()| {
+                for claim in claims.iter_mut().filter(|claim| claim.kind == Kind::VACANT) {
+                    self.backend.commit(claim.span)?;
+                    claim.kind = Kind::CLEAN;
+                    self.state.lock().count_native_alloc(claim.span.size);
+                }
+                Ok(())
+            });
         let mut state = self.state.lock();
         // The stream may have lost its lane and got another since its runs were claimed.
         let lane = state.enter(stream);
         for claim in
-            claims.iter_mut().filter(|claim| ![Kind::Vacant, Kind::CLEAN].contains(&claim.kind))
+            claims.iter_mut().filter(|claim| ![Kind::VACANT, Kind::CLEAN].contains(&claim.kind))
         {
             claim.kind = Kind::free(lane);
         }
@@ -237,7 +111,22 @@ impl Pool {
         let run = state.heap.take_stretch(&claims, request.size());
         let hold = state.alloc_new(claims[0].span.addr, Some(run), lane, request);
         let largest = fresh.into_iter().max_by_key(|span| span.size);
-        Ok(self.with_fresh(hold, request, largest.unwrap_or(Span { addr: 0, size: 0 })))
+        Ok(self.with_fresh(hold, request, largest.unwrap_or_default()))
+    }
+
+    /// Only for host memory: a driver's pages cost memory before their first use, and returning
+    /// them can wait for the device.
+    fn keep_to_the_mark(&self, claims: &mut [Claim], size: usize) {
+        let mut state = self.state.lock();
+        match (state.growth(size, vacant(claims).map(|span| span.size).sum()), claims) {
+            (Growth::CommitMore(bytes), [.., last]) => state.heap.extend_claim(last, bytes),
+            (Growth::Return(bytes), _) => {
+                drop(state);
+                // The pool can grow instead, so a failure is no reason to refuse.
+                let _ = self.return_pages(bytes, u32::MAX, PAGE);
+            }
+            _ => {}
+        }
     }
 
     /// Notes which bytes of a block lie in `fresh`, memory that the backend has just given.
@@ -254,12 +143,13 @@ impl Pool {
         &self,
         size: usize,
         stream: Option<&Stream>,
+        unit: usize,
     ) -> Result<Vec<Claim>, NativeError> {
         let mut state = self.state.lock();
         loop {
             let lane = state.enter(stream);
             let lane = state.source(lane);
-            if let Some(claims) = state.heap.claim_stretch(lane, size) {
+            if let Some(claims) = state.heap.claim_stretch(lane, size, unit) {
                 return Ok(claims);
             }
             let room = state.memory_size().min(state.settings.hard_limit());
@@ -288,17 +178,18 @@ impl Pool {
 
     /// Returns as many cached pages as keep `size` more bytes under the ceiling. If that cannot
     /// meet the limit, the cache stays: the caller may wait, and will want it then.
-    fn make_room(&self, size: usize) -> Result<(), Obstacle> {
+    fn make_room(&self, size: usize, unit: usize) -> Result<(), Obstacle> {
         let state = self.state.lock();
         let (settings, wanted) = (state.settings, state.counters.reserved_bytes + size);
         let over_limit = Obstacle::Limit(settings.limit.unwrap_or(usize::MAX));
-        let past_limit = wanted.saturating_sub(settings.hard_limit());
-        if past_limit != 0 && past_limit > state.heap.clean_returnable_bytes() {
+        if !state.heap.can_return(wanted.saturating_sub(settings.hard_limit()), unit) {
             return Err(over_limit);
         }
         let excess = wanted.saturating_sub(state.ceiling);
         drop(state);
-        if excess != 0 && wanted - self.return_pages(excess, u32::MAX)? > settings.hard_limit() {
+        if excess != 0
+            && wanted - self.return_pages(excess, u32::MAX, unit)? > settings.hard_limit()
+        {
             return Err(over_limit);
         }
         Ok(())

@@ -7,9 +7,7 @@ use std::sync::atomic::Ordering;
 use super::Pool;
 use crate::lanes::{UNKNOWN, bit};
 use crate::state::State;
-use crate::{
-    BlockInfo, BlockState, Error, Hold, Label, Observer, Obstacle, Op, OutOfMemory, Target,
-};
+use crate::{BlockInfo, BlockState, Error, Hold, Label, Observer, Obstacle, Op, OutOfMemory};
 
 impl Pool {
     /// Whether each new block should be given to `set_label`, with its call site.
@@ -28,7 +26,7 @@ impl Pool {
     /// Gives the block in use at `addr` a call site, if there is one and it has none.
     pub fn add_site(&self, addr: usize, site: Arc<str>) {
         let mut state = self.state.lock();
-        if let Ok(id) = state.find(Target::Addr(addr))
+        if let Some(id) = state.in_use_at(addr)
             && let place @ None = &mut state.blocks[id].extra().label.site
         {
             *place = Some(site.clone());
@@ -81,9 +79,9 @@ impl Pool {
                 state.blocks[id].uses |= if has_driver { bit(UNKNOWN) } else { 0 };
                 state.unlock(id)?;
             }
-            match state.blocks.get(id).filter(|now| now.in_use()) {
-                Some(now) => *block = now.info(id),
-                None => (block.state, block.user_locks) = (BlockState::Released, 0),
+            match &state.blocks[id] {
+                now if now.in_use() => *block = now.info(id),
+                _ => (block.state, block.user_locks) = (BlockState::Released, 0),
             }
         }
         drop(state);

@@ -2,6 +2,7 @@
 
 mod by_address;
 mod capture;
+mod cold;
 mod fence;
 mod foreign;
 mod grow;
@@ -46,6 +47,13 @@ pub struct Allocation {
     pub hold: Hold,
     /// The offsets in it that are known to read as zeros. All others may be dirty.
     pub zeroed: Range<usize>,
+}
+
+impl Allocation {
+    /// The offsets among its first `nbytes` that may not read as zeros.
+    pub fn dirty(&self, nbytes: usize) -> [Range<usize>; 2] {
+        [0..self.zeroed.start, self.zeroed.end..nbytes]
+    }
 }
 
 impl From<Hold> for Allocation {
@@ -203,9 +211,7 @@ impl Pool {
 
     /// Lowers the high-water marks to the present values.
     pub fn reset_peak(&self) {
-        let counters = &mut self.state.lock().counters;
-        counters.peak_lock_bytes = counters.lock_bytes;
-        counters.peak_reserved_bytes = counters.reserved_bytes;
+        self.state.lock().reset_peak();
     }
 
     /// The present settings.

@@ -4,9 +4,9 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::{Pool, capture};
-use crate::heap::Kind;
+use crate::heap::{Home, Kind};
 use crate::state::State;
-use crate::{Error, NativeError, Options, Span, janitor, registry};
+use crate::{Error, NativeError, Options, PAGE, Span, janitor, registry};
 
 /// The idle clock ticks this often in one `idle_timeout`, so a page goes back after between 1 and
 /// 1.25 times that.
@@ -30,7 +30,7 @@ impl Pool {
             let gate = self.gate.lock();
             self.state.lock().drain_quick(tick);
             freed += self.free_doomed()?;
-            freed += self.return_pages(budget(), tick)?;
+            freed += self.return_pages(budget(), tick, PAGE)?;
             drop(gate);
             let budget = budget();
             let wide = self.state.lock().fence_to_shrink(budget, tick);
@@ -59,22 +59,25 @@ impl Pool {
 
     /// Returns clean pages that were last used before `tick`, until `budget` bytes are reached.
     /// The caller holds the gate.
-    pub(super) fn return_pages(&self, budget: usize, tick: u32) -> Result<usize, NativeError> {
+    pub(super) fn return_pages(
+        &self,
+        budget: usize,
+        tick: u32,
+        unit: usize,
+    ) -> Result<usize, NativeError> {
         let Some(_no_capture) = capture::exclude(self.info()) else { return Ok(0) };
-        let claims = self.state.lock().heap.claim_free_pages(budget, tick);
+        let claims = self.state.lock().heap.claim_free_pages(budget, tick, unit);
         let mut total = Ok(0);
         for mut claim in claims {
-            let state = self.state.lock();
-            let (paged, shared) = (state.heap.is_paged(claim.run), state.heap.is_shared(claim.run));
-            drop(state);
-            let outcome = match (paged, shared) {
-                (true, _) => self.backend.decommit(claim.span),
-                (false, true) => self.backend.free_shared(claim.span),
-                (false, false) => self.backend.free_segment(claim.span),
+            let home = self.state.lock().heap.home(claim.run);
+            let outcome = match home {
+                Home::Range => self.backend.decommit(claim.span),
+                Home::Page | Home::Segment => self.backend.free_segment(claim.span),
+                Home::Shared | Home::Inherited => self.backend.free_shared(claim.span),
             };
             let mut state = self.state.lock();
             if outcome.is_ok() {
-                claim.kind = Kind::Vacant;
+                claim.kind = Kind::VACANT;
                 state.count_native_free(claim.span.size);
             }
             state.heap.end_claim(&claim);
@@ -127,8 +130,8 @@ impl Pool {
         }
         let next = *state.next_tick.insert(now.checked_add((timeout / TICKS).max(SHORTEST_TICK))?);
         if due.is_some() {
-            state.tick = (state.tick + 1).min(u32::MAX - 1);
-            let idle_before = state.tick.saturating_sub(TICKS);
+            state.heap.advance_tick();
+            let idle_before = state.heap.tick().saturating_sub(TICKS);
             drop(state);
             self.glance_at_loans();
             let _ = self.shrink(|| usize::MAX, idle_before);

@@ -3,6 +3,8 @@
 use rustc_hash::FxHashSet;
 
 use super::State;
+use crate::block::BlockId;
+use crate::heap::Home;
 use crate::{ALIGN, quick};
 
 impl State {
@@ -11,12 +13,17 @@ impl State {
         let (mut reserved, mut taken) = self.heap.check_invariants();
         let quick: FxHashSet<_> = self.quick.iter(&self.blocks).collect();
         let waiting: FxHashSet<_> = self.waiting.iter().chain(&self.doomed).copied().collect();
-        let bytes = |ids: &FxHashSet<usize>| ids.iter().map(|&id| self.blocks[id].rounded).sum();
+        let bytes = |ids: &FxHashSet<BlockId>| ids.iter().map(|&id| self.blocks[id].rounded).sum();
         assert_eq!((quick.len(), bytes(&quick)), (self.quick.count, self.quick.bytes));
         assert_eq!(waiting.len(), self.waiting.len() + self.doomed.len());
         assert_eq!(bytes(&waiting), self.waiting_bytes);
         assert!(self.quick.count <= self.settings.max_buffers);
         assert!(self.quick.bytes <= quick::MAX_BYTES);
+
+        for block in self.blocks.spare().iter().map(|&id| &self.blocks[id]) {
+            assert_eq!((block.addr, block.rounded, block.uses, block.writers), (0, 0, 0, 0));
+            assert!(!block.in_use() && block.extra.is_none(), "a spare record is not clear");
+        }
 
         let (mut locked, mut with_address) = ((0, 0, 0), 0);
         for (id, block) in self.blocks.iter().filter(|(_, block)| block.rounded != 0) {
@@ -31,7 +38,8 @@ impl State {
                 assert!(taken.remove(&run), "a block's run is free or shared");
                 let span = self.heap.span(run);
                 assert_eq!(span.addr, block.addr);
-                assert!(!block.in_use() || block.shared == self.heap.is_shared(run));
+                let shared = matches!(self.heap.home(run), Home::Shared | Home::Inherited);
+                assert!(!block.in_use() || block.shared == shared);
                 assert_eq!(span.size, block.rounded.next_multiple_of(ALIGN));
             } else {
                 reserved += block.rounded;

@@ -1,5 +1,7 @@
 //! Memory that is not the pool's, but is listed and can be locked.
 
+use std::mem;
+
 use super::State;
 use crate::block::{Block, BlockId, HoldKind};
 use crate::{Hold, Keeper};
@@ -24,7 +26,8 @@ impl State {
     /// Forgets a foreign block, or one of no bytes. Returns whether upkeep is due.
     #[cold]
     pub(super) fn retire_uncounted(&mut self, id: BlockId) -> bool {
-        let block = self.blocks.remove(id);
+        let block = mem::take(&mut self.blocks[id]);
+        self.blocks.give_back(id);
         if self.by_addr.get(&block.addr) == Some(&id) {
             self.by_addr.remove(&block.addr);
         }

@@ -51,11 +51,13 @@ impl State {
     pub fn find(&self, target: Target) -> Result<BlockId, Error> {
         match target {
             Target::Held(hold) => Ok(hold.id()),
-            Target::Addr(addr) => {
-                let id = self.by_addr.get(&addr).filter(|&&id| self.blocks[id].in_use());
-                id.copied().ok_or(Error::UnknownPointer(addr))
-            }
+            Target::Addr(addr) => self.in_use_at(addr).ok_or(Error::UnknownPointer(addr)),
         }
+    }
+
+    #[inline]
+    pub fn in_use_at(&self, addr: usize) -> Option<BlockId> {
+        self.by_addr.get(&addr).copied().filter(|&id| self.blocks[id].in_use())
     }
 
     pub fn lock(&mut self, id: BlockId, site: Option<Arc<str>>) {

@@ -3,6 +3,7 @@
 mod captures;
 mod check;
 mod foreign;
+mod growth;
 mod holds;
 mod plan;
 mod retire;
@@ -15,16 +16,18 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
-use slab::Slab;
 
 use crate::block::{Block, BlockId};
 use crate::heap::Heap;
 use crate::lanes::{LaneTable, Lanes};
 use crate::quick::QuickLists;
+use crate::slots::Slots;
 use crate::sync::thread::Thread;
 use crate::{DeviceInfo, Event, Hold, Op, Options, Settings, Stats};
 pub(crate) use captures::Capture;
 use foreign::Departed;
+pub(crate) use growth::Growth;
+use growth::Moves;
 pub(crate) use plan::Plan;
 use watch::Watch;
 
@@ -44,12 +47,13 @@ pub(crate) struct State {
     /// Whether the memory belongs to a driver in the parent process.
     pub inherited: bool,
 
-    pub blocks: Slab<Block>,
+    pub blocks: Slots<Block>,
     /// Holds the blocks on the quick lists too, so that their reuse need not touch it.
     by_addr: FxHashMap<usize, BlockId>,
     pub quick: QuickLists,
     overflows: usize,
     pub heap: Heap,
+    moves: Moves,
     pub lanes: LaneTable,
     /// Released blocks that wait for a fence.
     pub waiting: Vec<BlockId>,
@@ -77,8 +81,7 @@ pub(crate) struct State {
     pub counters: Stats,
     /// Threads that wait for a release.
     pub sleepers: Vec<Thread>,
-    /// The idle clock, which the janitor advances.
-    pub tick: u32,
+    /// When the janitor next advances the idle clock.
     pub next_tick: Option<Instant>,
     /// Whether the janitor has to be told that there are pages to watch.
     pub needs_janitor: bool,
@@ -96,11 +99,12 @@ impl State {
             debug: options.debug,
             stream_ordered: info.stream_ordered && !options.debug,
             inherited: false,
-            blocks: Slab::new(),
+            blocks: Slots::default(),
             by_addr: FxHashMap::default(),
             quick: QuickLists::new(),
             overflows: 0,
             heap: Heap::new(options.paging && info.can_page),
+            moves: Moves::default(),
             lanes: LaneTable::new(),
             waiting: vec![],
             waiting_for: 0,
@@ -116,7 +120,6 @@ impl State {
             releases: 0,
             counters: Stats::default(),
             sleepers: vec![],
-            tick: 0,
             next_tick: None,
             needs_janitor: false,
             upkeep_delegated: false,
@@ -167,6 +170,13 @@ impl State {
     #[cold]
     fn wake_sleepers(&mut self) {
         self.sleepers.drain(..).for_each(|sleeper| sleeper.unpark());
+    }
+
+    pub fn reset_peak(&mut self) {
+        let counters = &mut self.counters;
+        self.moves.earlier_peak = self.moves.earlier_peak.max(counters.peak_lock_bytes);
+        counters.peak_lock_bytes = counters.lock_bytes;
+        counters.peak_reserved_bytes = counters.reserved_bytes;
     }
 
     pub fn stats(&self) -> Stats {

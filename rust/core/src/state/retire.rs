@@ -26,14 +26,14 @@ impl State {
             self.drop_extra(id);
         }
         let block = &mut self.blocks[id];
-        block.released_at = self.tick;
+        block.released_at = self.heap.tick();
         self.counters.lock_bytes -= block.rounded;
         self.counters.lock_buffers -= 1;
         self.counters.bytes_allocated -= block.requested;
         if block.uses != 0 {
             block.order = self.releases;
             self.releases += 1;
-            self.last_stream_release = self.tick;
+            self.last_stream_release = self.heap.tick();
         }
         self.place(id);
         if !self.sleepers.is_empty() {
@@ -76,11 +76,13 @@ impl State {
     /// Forgets a released block, and merges its bytes into the heap if they came from there.
     #[inline(never)]
     fn dissolve(&mut self, id: BlockId) {
-        let block = self.blocks.remove(id);
+        let block = &mut self.blocks[id];
         self.by_addr.remove(&block.addr);
         if let Some(run) = block.run {
             self.heap.give(run, block.lane(), block.order, block.released_at);
         }
+        (block.addr, block.rounded, block.uses) = (0, 0, 0);
+        self.blocks.give_back(id);
     }
 
     /// Moves the blocks that were released before `tick` from the quick lists into the heap.

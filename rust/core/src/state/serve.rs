@@ -128,7 +128,7 @@ impl State {
     pub fn resize(&mut self, id: BlockId, nbytes: usize) -> Option<()> {
         let run = self.blocks[id].run.filter(|_| (1..=self.largest_warm).contains(&nbytes))?;
         let request = Admitted { asked: nbytes.into(), rounded: self.round(nbytes) };
-        self.heap.resize(run, request.size(), self.tick)?;
+        self.heap.resize(run, request.size())?;
         self.tell(Op::Free, id, Label::default());
         let (block, counters) = (&mut self.blocks[id], &mut self.counters);
         counters.lock_bytes = counters.lock_bytes - block.rounded + request.rounded;

@@ -40,7 +40,7 @@ impl State {
         self.drain_quick(u32::MAX);
         let caching = self.lanes.caching;
         let gone = self.lanes.evict();
-        for (_, block) in self.blocks.iter_mut().filter(|(_, block)| block.uses & gone != 0) {
+        for block in self.blocks.iter_mut().filter(|block| block.uses & gone != 0) {
             block.uses = block.uses & !gone | bit(UNKNOWN);
         }
         self.waiting_for |= if self.waiting_for & gone == 0 { 0 } else { bit(UNKNOWN) };

@@ -8,7 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use dlpool_core::{Backend, DeviceInfo, Event, NativeError, Options, PAGE, Pool, Span, Stream};
+use dlpool_core::{
+    Backend, DeviceInfo, Event, GRAIN, NativeError, Options, PAGE, Pool, Span, Stream,
+};
 pub use streams::stream;
 use streams::{Clock, Streams};
 
@@ -19,7 +21,7 @@ pub struct Device {
     pub capacity: usize,
     next_addr: usize,
     pub ranges: BTreeMap<usize, usize>,
-    pub pages: BTreeSet<usize>,
+    pub grains: BTreeSet<usize>,
     pub segments: BTreeMap<usize, usize>,
     /// The addresses of the segments that other processes could map.
     pub shared: BTreeSet<usize>,
@@ -45,13 +47,14 @@ pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
 
 impl Device {
     pub fn used(&self) -> usize {
-        self.pages.len() * PAGE + self.segments.values().sum::<usize>()
+        self.grains.len() * GRAIN + self.segments.values().sum::<usize>()
     }
 
     pub fn has_memory_at(&self, bytes: &Range<usize>) -> bool {
+        let grains = bytes.start / GRAIN..bytes.end.div_ceil(GRAIN);
         let segment = self.segments.range(..=bytes.start).next_back();
         segment.is_some_and(|(addr, size)| bytes.end <= addr + size)
-            || (bytes.start / PAGE..bytes.end.div_ceil(PAGE)).all(|page| self.pages.contains(&page))
+            || self.grains.range(grains.clone()).count() == grains.len()
     }
 
     pub fn is_shared(&self, addr: usize) -> bool {
@@ -113,6 +116,12 @@ impl Mock {
         self.device.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 
+    fn grains(&self, pages: Span) -> Range<usize> {
+        let unit = if self.info.has_driver { PAGE } else { GRAIN };
+        assert_eq!((pages.addr() | pages.size()) % unit, 0);
+        pages.addr() / GRAIN..pages.range().end / GRAIN
+    }
+
     fn call(&self, takes: usize) -> Result<MutexGuard<'_, Device>, NativeError> {
         let mut device = self.device();
         let (fault, full) = (device.faults.0 & 1 != 0, device.used() + takes > device.capacity);
@@ -143,7 +152,7 @@ impl Backend for Mock {
     fn unreserve(&self, range: Span) -> Result<(), NativeError> {
         let mut device = self.device();
         assert_eq!(device.ranges.remove(&range.addr()), Some(range.size()));
-        assert!(!device.pages.iter().any(|page| range.range().contains(&(page * PAGE))));
+        assert!(!device.grains.iter().any(|grain| range.range().contains(&(grain * GRAIN))));
         Ok(())
     }
 
@@ -151,9 +160,8 @@ impl Backend for Mock {
         let mut device = self.call(pages.size())?;
         let (addr, size) = device.ranges.range(..=pages.addr()).next_back().unwrap();
         assert!(pages.range().end <= addr + size, "committed outside a range");
-        assert_eq!((pages.addr() | pages.size()) % PAGE, 0);
-        for page in pages.range().step_by(PAGE) {
-            assert!(device.pages.insert(page / PAGE), "committed twice");
+        for grain in self.grains(pages) {
+            assert!(device.grains.insert(grain), "committed twice");
         }
         device.fresh.push(pages.range());
         device.allocs += 1;
@@ -163,9 +171,8 @@ impl Backend for Mock {
     fn decommit(&self, pages: Span) -> Result<(), NativeError> {
         let mut device = self.call(0)?;
         device.assert_finished(pages);
-        assert_eq!((pages.addr() | pages.size()) % PAGE, 0);
-        for page in pages.range().step_by(PAGE) {
-            assert!(device.pages.remove(&(page / PAGE)), "returned twice");
+        for grain in self.grains(pages) {
+            assert!(device.grains.remove(&grain), "returned twice");
         }
         device.frees += 1;
         Ok(())

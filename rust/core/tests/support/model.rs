@@ -30,6 +30,8 @@ pub enum Op {
     Collect,
     Reset,
     Limit(Option<usize>),
+    /// A limit this far above the bytes in use.
+    Squeeze(usize),
     MaxBytes(usize),
     MaxBuffers(usize),
     Step(usize),
@@ -144,6 +146,7 @@ impl Model {
                 }
             }
             Op::Limit(limit) => drop(pool.configure(|s| s.limit = limit)),
+            Op::Squeeze(room) => self.apply(Op::Limit(Some(pool.stats().lock_bytes + room))),
             Op::MaxBytes(bytes) => drop(pool.configure(|s| s.max_bytes = bytes)),
             Op::MaxBuffers(count) => drop(pool.configure(|s| s.max_buffers = count)),
             Op::Step(n) => drop(pool.configure(|s| s.step_size = NonZeroUsize::new(n).unwrap())),

@@ -29,14 +29,14 @@ pub struct Keywords<'a, 'py> {
 }
 
 impl Pool {
-    /// Makes a buffer, and says which of its bytes are known to be zero.
+    /// Makes a buffer, and says which of its bytes may be dirty.
     #[inline(always)]
     pub(super) fn allocate<'py>(
         slf: &Bound<'py, Self>,
         client: Client,
         layout: Layout,
         Keywords { stream, timeout, tag, shared }: Keywords,
-    ) -> PyResult<(Bound<'py, Buffer>, Range<usize>)> {
+    ) -> PyResult<(Bound<'py, Buffer>, [Range<usize>; 2])> {
         let timeout = match timeout.0 {
             None => Some(Duration::ZERO),
             Some(value) => args::seconds("timeout", &value)?,
@@ -59,6 +59,7 @@ impl Pool {
         if tag.is_some() || pool.wants_labels() {
             pool.set_label(&block.hold, Label { tag, site: site::if_wanted(slf.py(), pool) });
         }
+        let dirty = block.dirty(layout.nbytes);
         let sharing = shared.then(Sharing::owned);
         let buffer = Buffer::new(slf.clone().unbind(), block.hold, layout, named, sharing);
         let buffer = match stream.filter(|stream| !stream.is_instance_of::<PyInt>()) {
@@ -69,7 +70,7 @@ impl Pool {
                     .into_super()
             }
         };
-        Ok((buffer, block.zeroed))
+        Ok((buffer, dirty))
     }
 
     pub(super) fn allocate_zeros<'py>(
@@ -77,10 +78,10 @@ impl Pool {
         layout: Layout,
         keywords: Keywords,
     ) -> PyResult<Bound<'py, Buffer>> {
-        let (buffer, zeroed) = Self::allocate(slf, clients::DLPOOL, layout, keywords)?;
+        let (buffer, dirty) = Self::allocate(slf, clients::DLPOOL, layout, keywords)?;
         let (device, addr, stream) =
             (slf.get().device, buffer.get().addr()?, buffer.get().stream_handle());
-        for dirty in [0..zeroed.start, zeroed.end..buffer.get().layout.nbytes] {
+        for dirty in dirty {
             // SAFETY: the bytes lie in the new block, which nobody else has seen.
             let clear =
                 || unsafe { transfer::clear(device, addr + dirty.start, dirty.len(), stream) };

@@ -68,7 +68,7 @@ impl Curves {
         };
         if curves.replayed {
             curves.reserved.clear();
-            let run = Player::new(history, history.can_page()).run(None, watch, |pool| {
+            let run = Player::new(history, None, None).run(None, watch, |pool| {
                 curves.reserved.push(pool.stats().reserved_bytes);
             })?;
             curves.native_allocs = run.stats.native_allocs;

@@ -1,0 +1,57 @@
+//! When each page of a region was last used, by the idle clock.
+
+use std::ops::RangeInclusive;
+
+#[derive(Clone, Copy, Default)]
+struct Page {
+    last_used: u32,
+    /// One past the last page of the longest block that began here and was released in this tick.
+    reach: u32,
+}
+
+/// A release marks only a block's first page, which keeps its cost the same for any size.
+#[derive(Default)]
+pub(super) struct Ages {
+    pages: Vec<Page>,
+}
+
+impl Ages {
+    /// Marks a use in the present tick.
+    #[inline]
+    pub fn touch(&mut self, pages: RangeInclusive<usize>) {
+        let first = self.page(*pages.start());
+        first.reach = first.reach.max(*pages.end() as u32 + 1);
+    }
+
+    /// Stamps a use in any tick.
+    #[cold]
+    pub fn stamp(&mut self, pages: impl Iterator<Item = usize>, tick: u32) {
+        for page in pages {
+            let page = self.page(page);
+            page.last_used = page.last_used.max(tick);
+        }
+    }
+
+    /// Turns the marks of the present tick into stamps.
+    pub fn stamp_marks(&mut self, tick: u32) {
+        let mut stamped = 0;
+        for first in 0..self.pages.len() {
+            let reach = std::mem::take(&mut self.pages[first].reach) as usize;
+            self.stamp(first.max(stamped)..reach, tick);
+            stamped = stamped.max(reach);
+        }
+    }
+
+    /// Leaves out the marks.
+    pub fn last_used(&self, page: usize) -> u32 {
+        self.pages.get(page).map_or(0, |page| page.last_used)
+    }
+
+    #[inline]
+    fn page(&mut self, page: usize) -> &mut Page {
+        if page >= self.pages.len() {
+            self.pages.resize(page + 1, Page::default());
+        }
+        &mut self.pages[page]
+    }
+}

@@ -1,0 +1,77 @@
+//! The heap's one kind of record.
+
+use crate::Span;
+use crate::lanes::{CLEAN, Lane};
+use crate::slots::Slots;
+
+pub(crate) type RunId = u32;
+pub(super) type Runs = Slots<Run>;
+
+/// Stands for no run. It has a record, which is always taken, so links to it need no test.
+pub(super) const NONE: RunId = 0;
+
+/// What a run is: vacant, taken, or free on a lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Kind(u8);
+
+impl Kind {
+    /// A block, or a claim for the time of a native call.
+    pub const TAKEN: Self = Self(0);
+    /// Addresses with no memory behind them.
+    pub const VACANT: Self = Self(1);
+    pub const CLEAN: Self = Self::free(CLEAN);
+
+    /// Memory that is ready for use on one lane's stream or, if it is clean, anywhere.
+    #[inline]
+    pub const fn free(lane: Lane) -> Self {
+        Self(lane as u8 + 2)
+    }
+
+    /// The lane of a free run.
+    #[inline]
+    pub fn lane(self) -> Option<Lane> {
+        Lane::from(self.0).checked_sub(2)
+    }
+}
+
+/// The sort of region that a run lies in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Home {
+    /// A reserved range, whose pages come and go. All others are segments, which go whole.
+    #[default]
+    Range,
+    /// A segment of one page.
+    Page,
+    /// A longer one.
+    Segment,
+    /// One that other processes can map.
+    Shared,
+    /// The parent's shared segment. A forked child only ever unmaps it.
+    Inherited,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Run {
+    pub span: Span,
+    /// If it is free on a stream's lane, the release clock when its latest part was released.
+    pub order: u64,
+    /// If it is on a shelf, what it adds to the heap's `returnable_bytes`.
+    pub returnable: usize,
+    /// Its neighbours in memory.
+    pub before: RunId,
+    pub after: RunId,
+    /// Its neighbours on its shelf, in its size class.
+    pub prev: RunId,
+    pub next: RunId,
+    pub shelf: u16,
+    pub class: u16,
+    pub region: u32,
+    pub kind: Kind,
+    pub home: Home,
+}
+
+impl Run {
+    pub fn fills_its_region(&self) -> bool {
+        self.before == NONE && self.after == NONE
+    }
+}

@@ -1,0 +1,61 @@
+//! Records in a vector, named by their index.
+
+use std::ops::{Index, IndexMut};
+
+/// Unlike a slab, it keeps a record that was given back until its slot is reused. So no access has
+/// to ask whether a slot is occupied, but an owner must leave a record harmless.
+#[derive(Default)]
+pub(crate) struct Slots<T> {
+    records: Vec<T>,
+    spare: Vec<u32>,
+}
+
+impl<T: Default> Slots<T> {
+    #[inline(always)]
+    pub fn insert(&mut self, record: T) -> u32 {
+        let id = self.spare.pop().unwrap_or_else(|| self.add());
+        self[id] = record;
+        id
+    }
+
+    #[cold]
+    fn add(&mut self) -> u32 {
+        let id = self.records.len().try_into().expect("more records than memory can hold");
+        self.records.push(T::default());
+        id
+    }
+
+    #[inline]
+    pub fn give_back(&mut self, id: u32) {
+        self.spare.push(id);
+    }
+
+    /// Every slot, the spare ones too.
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
+        (0..).zip(&self.records)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.records.iter_mut()
+    }
+
+    pub fn spare(&self) -> &[u32] {
+        &self.spare
+    }
+}
+
+impl<T> Index<u32> for Slots<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, id: u32) -> &T {
+        &self.records[id as usize]
+    }
+}
+
+impl<T> IndexMut<u32> for Slots<T> {
+    #[inline]
+    fn index_mut(&mut self, id: u32) -> &mut T {
+        &mut self.records[id as usize]
+    }
+}

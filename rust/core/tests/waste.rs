@@ -1,0 +1,108 @@
+//! How close a host pool stays to its live bytes, and that it comes to rest in a loop.
+
+mod support;
+
+use dlpool_core::{GRAIN, Hold, PAGE, Pool};
+use support::{Kind, MIB, Mock};
+
+const CAPACITY: usize = 4096 * MIB;
+
+fn alloc(pool: &Pool, nbytes: usize) -> Hold {
+    pool.alloc(nbytes, None).unwrap().hold
+}
+
+fn native_calls(pool: &Pool) -> u64 {
+    pool.stats().native_allocs + pool.stats().native_frees
+}
+
+/// Leaves a hole of `size` bytes, then asks for more than fits in it.
+fn step(pool: &Pool, size: usize) {
+    let [hole, wall] = [size, 2 * PAGE].map(|size| alloc(pool, size));
+    pool.release(hole);
+    pool.release(alloc(pool, size + size / 2));
+    pool.release(wall);
+}
+
+#[test]
+fn the_host_moves_free_pages_that_lie_in_the_wrong_place_and_a_gpu_does_not() {
+    for (kind, reserved) in [(Kind::Host, 68), (Kind::Gpu, 104)] {
+        let pool = Mock::new("move", CAPACITY, kind).pool(|_| {});
+        step(&pool, 40 * MIB);
+        assert_eq!(pool.stats().peak_reserved_bytes, reserved * MIB);
+    }
+}
+
+#[test]
+fn a_move_that_fails_refuses_nothing() {
+    let mock = Mock::new("unmoved", CAPACITY, Kind::Host);
+    let pool = mock.pool(|_| {});
+    let [hole, _wall] = [40 * MIB, PAGE].map(|size| alloc(&pool, size));
+    pool.release(hole);
+    mock.device().faults = (1, false);
+    let _large = alloc(&pool, 60 * MIB);
+    assert_eq!(pool.stats().reserved_bytes, 102 * MIB);
+}
+
+#[test]
+fn a_loop_of_fixed_shapes_comes_to_rest_even_after_ragged_work() {
+    for (ragged_steps, warm_up) in [(0, 2), (200, 100)] {
+        let pool = Mock::new("rest", CAPACITY, Kind::Host).pool(|_| {});
+        (0..ragged_steps).for_each(|count| step(&pool, 20 * MIB + count * MIB / 4));
+        (0..warm_up).for_each(|_| step(&pool, 100 * MIB));
+        let before = native_calls(&pool);
+        (0..20).for_each(|_| step(&pool, 100 * MIB));
+        assert_eq!(native_calls(&pool), before);
+    }
+}
+
+#[test]
+fn ever_new_sizes_stay_near_the_peak_of_live_bytes_although_each_comes_twice() {
+    let pool = Mock::new("ragged", CAPACITY, Kind::Host).pool(|_| {});
+    for count in 0..100 {
+        let size = 200 * MIB + count * MIB / 2;
+        (0..if count < 5 { 1 } else { 2 }).for_each(|_| step(&pool, size));
+        pool.reset_peak();
+    }
+    let peak = 378 * MIB;
+    assert!((peak..peak + peak / 30).contains(&pool.stats().reserved_bytes));
+}
+
+#[test]
+fn resetting_the_peaks_does_not_make_the_pool_move_memory() {
+    let pool = Mock::new("earlier", CAPACITY, Kind::Host).pool(|_| {});
+    pool.release(alloc(&pool, 400 * MIB));
+    pool.collect().unwrap();
+    pool.reset_peak();
+    step(&pool, 40 * MIB);
+    assert_eq!((pool.stats().reserved_bytes, pool.stats().native_frees), (104 * MIB, 1));
+}
+
+#[test]
+fn a_request_that_fails_for_the_holes_alone_commits_a_little_ahead() {
+    let pool = Mock::new("ahead", CAPACITY, Kind::Host).pool(|_| {});
+    let [_weights, hole, _wall, end] = [944, 4, 4, 8].map(|mib| alloc(&pool, mib * MIB));
+    [hole, end].into_iter().for_each(|hold| drop(pool.release(hold)));
+    let _block = alloc(&pool, 10 * MIB);
+    assert_eq!((pool.stats().reserved_bytes, pool.stats().misses), (980 * MIB, 5));
+}
+
+#[test]
+fn at_its_limit_the_host_returns_the_free_grains_of_pages_in_use() {
+    for (kind, fits) in [(Kind::Host, true), (Kind::Gpu, false)] {
+        let mock = Mock::new("grains", CAPACITY, kind);
+        let pool = mock.pool(|o| o.settings.limit = Some(32 * MIB));
+        let pages: Vec<_> =
+            (0..16).map(|_| [1024, PAGE - 1024].map(|size| alloc(&pool, size))).collect();
+        let mut holds = vec![];
+        for [small, rest] in pages {
+            pool.release(rest);
+            holds.push(small);
+        }
+        assert!(pool.alloc(32 * MIB - 15 * GRAIN, None).is_err());
+        assert_eq!(pool.stats().native_frees, 0);
+        holds.extend(pool.alloc(32 * MIB - 16 * GRAIN, None).map(|block| block.hold));
+        assert_eq!((holds.len() == 17, mock.device().used()), (fits, 32 * MIB));
+        holds.into_iter().for_each(|hold| drop(pool.release(hold)));
+        assert_eq!(pool.collect().unwrap(), 32 * MIB);
+    }
+}

@@ -1,0 +1,65 @@
+"""What a host pool keeps beyond its live bytes, in real memory."""
+
+import ctypes
+import json
+import mmap
+
+import numpy as np
+import pytest
+from helpers import KIB, MIB
+from traces import command, plain
+
+import dlpool
+
+
+def resident_bytes(addr, nbytes):
+    flags = np.zeros(nbytes // mmap.PAGESIZE, np.uint8)
+    arguments = [ctypes.c_size_t(number) for number in (addr, nbytes, flags.ctypes.data)]
+    assert ctypes.CDLL(None).mincore(*arguments) == 0
+    return np.count_nonzero(flags & 1) * mmap.PAGESIZE
+
+
+def filled(pool, nbytes, value):
+    buf = pool.alloc(nbytes)
+    buf[...] = value
+    return buf
+
+
+def test_at_its_limit_a_pool_really_gives_up_the_free_parts_of_pages_and_keeps_their_blocks():
+    pool = dlpool.Pool("host", limit="32MiB")
+    pages = [[filled(pool, size, index) for size in (KIB, 2 * MIB - KIB)] for index in range(16)]
+    small = [page[0] for page in pages]
+    del pages
+    large = pool.zeros(30 * MIB + 100 * KIB, "uint8")
+    assert not large.numpy().any()
+    large[...] = 99
+    assert resident_bytes(small[0].ptr, 64 * MIB) <= pool.stats().reserved_bytes <= 32 * MIB
+    assert [set(buf.numpy()) for buf in small] == [{index} for index in range(16)]
+
+    start = small[0].ptr
+    del small, large
+    pool.collect()
+    assert resident_bytes(start, 64 * MIB) == pool.stats().reserved_bytes == 0
+
+
+def test_a_new_size_takes_the_memory_of_a_hole_that_is_too_small_for_it():
+    pool = dlpool.Pool("host")
+    hole, wall = filled(pool, 40 * MIB, 1), filled(pool, 2 * MIB, 2)
+    start = hole.ptr
+    del hole
+    large = filled(pool, 60 * MIB, 3)
+    assert resident_bytes(start, 128 * MIB) == pool.stats().peak_reserved_bytes == 66 * MIB
+    assert (wall.numpy() == 2).all() and (large.numpy() == 3).all()
+    assert not pool.zeros(40 * MIB, "uint8").numpy().any()
+
+
+@pytest.mark.parametrize(
+    "options, reserved", [([], 66), (["--device", "host"], 66), (["--device", "CUDA"], 102)]
+)
+def test_a_replay_follows_the_rules_of_its_device(tmp_path, capsys, options, reserved):
+    rows = [("alloc", 1, 40), ("alloc", 2, 2), ("free", 1, 40), ("alloc", 3, 60)]
+    path = tmp_path / "trace.csv"
+    path.write_text(plain((op, id, mib * MIB) for op, id, mib in rows))
+    assert command("replay", path, "--json", *options) == 0
+    (pool,) = json.loads(capsys.readouterr().out)["pools"]
+    assert pool["counters"]["peak_reserved_bytes"] == reserved * MIB
