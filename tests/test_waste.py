@@ -49,12 +49,13 @@ def test_a_new_size_takes_the_memory_of_a_hole_that_is_too_small_for_it():
     del hole
     large = filled(pool, 60 * MIB, 3)
     assert resident_bytes(start, 128 * MIB) == pool.stats().peak_reserved_bytes == 66 * MIB
-    assert (wall.numpy() == 2).all() and (large.numpy() == 3).all()
+    assert (wall.numpy() == 2).all()
+    assert (large.numpy() == 3).all()
     assert not pool.zeros(40 * MIB, "uint8").numpy().any()
 
 
 @pytest.mark.parametrize(
-    "options, reserved", [([], 66), (["--device", "host"], 66), (["--device", "CUDA"], 102)]
+    ("options", "reserved"), [([], 66), (["--device", "host"], 66), (["--device", "CUDA"], 102)]
 )
 def test_a_replay_follows_the_rules_of_its_device(tmp_path, capsys, options, reserved):
     rows = [("alloc", 1, 40), ("alloc", 2, 2), ("free", 1, 40), ("alloc", 3, 60)]

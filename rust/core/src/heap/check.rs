@@ -3,7 +3,7 @@
 use rustc_hash::FxHashSet;
 
 use super::{Heap, Home, Kind, NONE, RunId, shelf_of};
-use crate::{ALIGN, GRAIN};
+use crate::{ALIGN, GRAIN, PAGE};
 
 impl Heap {
     /// Panics if an invariant is broken. Returns the committed bytes and the taken runs.
@@ -32,7 +32,8 @@ impl Heap {
                 assert!(run.kind == Kind::TAKEN || run.kind != after.kind, "unmerged runs");
             }
             if run.kind == Kind::VACANT {
-                assert_eq!((run.span.addr | run.span.size) % GRAIN, 0, "a partly vacant grain");
+                let unit = if self.frayed { GRAIN } else { PAGE };
+                assert_eq!((run.span.addr | run.span.size) % unit, 0, "a partly vacant unit");
             } else {
                 committed += run.span.size;
             }

@@ -57,6 +57,8 @@ pub(crate) struct Heap {
     runs: Runs,
     regions: Slots<Region>,
     bins: Bins,
+    /// Whether a page has ever been partly vacant.
+    frayed: bool,
     /// The idle clock.
     tick: u32,
     /// The bytes of free runs that are whole pages of a range, or whole segments.

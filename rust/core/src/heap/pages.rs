@@ -79,7 +79,8 @@ impl Heap {
     /// The clean runs that have a part which the backend could take back now, each with that part.
     fn clean_returnable(&self, unit: usize) -> impl Iterator<Item = (RunId, Span)> {
         let shared = [SHARED_SHELF, INHERITED_SHELF].map(|shelf| self.shelf(shelf, PAGE));
-        let runs = self.free_runs(CLEAN, GRAIN).chain(shared.into_iter().flatten());
+        let least = if self.frayed { GRAIN } else { unit };
+        let runs = self.free_runs(CLEAN, least).chain(shared.into_iter().flatten());
         let part = move |run: &Run| {
             if run.home != Home::Range {
                 return self.shelving(run, run.kind).1;
@@ -173,6 +174,7 @@ impl Heap {
         let mut kinds = claims.iter().map(|claim| claim.kind);
         let kind = kinds.find(|&kind| kind != Kind::CLEAN).unwrap_or(Kind::CLEAN);
         claims[1..].iter().for_each(|claim| self.join(first, claim.run));
+        self.frayed |= !self.span(first).end().is_multiple_of(PAGE);
         if self.span(first).size > size {
             let rest = self.split(first, size);
             self.put_back(rest, kind);
@@ -187,10 +189,11 @@ impl Heap {
             return;
         }
         let run = self.put_back(claim.run, claim.kind);
+        let Run { span, before, kind: Kind::VACANT, .. } = self.runs[run] else { return };
+        self.frayed |= !(span.addr | span.size).is_multiple_of(PAGE);
         // A free run before vacant pages can grow, which moves it to the second shelf.
-        let before = self.runs[run].before;
         let kind = self.runs[before].kind;
-        if claim.kind == Kind::VACANT && kind != Kind::TAKEN {
+        if kind != Kind::TAKEN {
             self.unlist(before);
             self.list(before, kind);
         }
