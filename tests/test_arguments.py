@@ -161,10 +161,13 @@ def check_error(error, argument):
 @pytest.fixture
 def _scratch(tmp_path, monkeypatch):
     """The shared pools are new, and files land in a folder."""
-    monkeypatch.setattr(dlpool._shared, "_pools", {})
     monkeypatch.chdir(tmp_path)
     dlpool.set_device("host")
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+    with (
+        mock.patch.dict(dlpool._core.pools_by_name(), clear=True),
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
         yield
     dlpool.set_device(None)
 

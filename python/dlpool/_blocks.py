@@ -7,8 +7,8 @@ import os
 import sys
 from typing import Literal, NamedTuple, TextIO
 
-from dlpool import _args, _core
-from dlpool._core import Pool, size_text
+from dlpool import _core
+from dlpool._core import Pool, size_text, wrong_type
 from dlpool._install import find_sites
 
 
@@ -57,9 +57,9 @@ def reset(self: Pool) -> list[Block]:
 def print_mem_info(self: Pool, msg: str = "", *, file: TextIO | None = None) -> None:
     """Prints ArrayFire's table of the blocks, under the title `msg`."""
     if not isinstance(msg, str):
-        raise _args.wrong_type("msg", "a string", msg)
+        raise wrong_type("msg", "a string", msg)
     if file is not None and not hasattr(file, "write"):
-        raise _args.wrong_type("file", "an open text file", file)
+        raise wrong_type("file", "an open text file", file)
     row = "| {:>18} | {:>10} | {:>7} | {:>9} |".format
     header = row("POINTER", "SIZE", "AF LOCK", "USER LOCK")
     rule, answer = "-" * len(header), ("No", "Yes")

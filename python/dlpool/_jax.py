@@ -9,10 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from dlpool import _args
-from dlpool._arrays import check_readable, download, is_cuda_array, on_gpu
-from dlpool._core import Buffer, Pool, device_name
-from dlpool._exports import CPU, dlpack_device, duplicate, export_to
+from dlpool._core import Buffer, Pool, choice, device_name, download
 from dlpool._shared import get_pool
 
 if TYPE_CHECKING:
@@ -24,7 +21,7 @@ class CopyWarning(UserWarning):
     """`to_jax` had to copy a buffer, because something else could still write to it."""
 
 
-HOST_VISIBLE = ("host", "pinned", "opencl-pinned")
+DLPACK_CPU = 1
 # JAX on the CPU silently copies memory that is less aligned.
 CPU_ALIGNMENT = 64
 
@@ -43,14 +40,12 @@ class _Handoff:
         return self.device
 
     def __dlpack__(self, *, stream: int | None = None, **_: object) -> object:
-        return export_to(self.buf, stream).capsule(dlpack_device(self.buf), None)
+        return self.buf._export_frozen(stream)
 
 
 def on_host(buf: Buffer) -> Buffer:
     """Returns the buffer itself if the host can address it, and else a copy."""
-    return (
-        buf if buf.device.startswith(HOST_VISIBLE) else get_pool("host").asarray(buf, tag=buf.tag)
-    )
+    return buf if buf._on_host else get_pool("host").asarray(buf, tag=buf.tag)
 
 
 def to_jax(
@@ -70,19 +65,19 @@ def to_jax(
     """
     import jax
 
-    copy = _args.choice("copy", copy)
+    copy = choice("copy", copy)
     if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
         raise TypeError(
             f"JAX would narrow {self.dtype} values, because jax_enable_x64 is off. Use a 32-bit "
             'dtype, or call jax.config.update("jax_enable_x64", True).'
         )
-    if not on_gpu(self) and not self.device.startswith(HOST_VISIBLE):
+    if not self._on_gpu and not self._on_host:
         if copy is False:
             raise BufferError(f"a buffer on {self.device} cannot reach JAX without a copy")
         return to_jax(on_host(self), device)
-    target: Any = None if device is None and not on_gpu(self) else _target(self, device, copy)
-    check_readable(self)
-    if pool_name(target) not in (None, self.device if on_gpu(self) else "host"):
+    target: Any = None if device is None and not self._on_gpu else _target(self, device, copy)
+    self._check_readable()
+    if pool_name(target) not in (None, self.device if self._on_gpu else "host"):
         return to_jax(get_pool(target).asarray(self, tag=self.tag), target)
     was_frozen = self.is_frozen
     source = frozen(self, copy)
@@ -99,13 +94,13 @@ def _share(buf: Buffer, target: Any) -> jax.Array:
     import jax
 
     array: jax.Array
-    if on_gpu(buf):
+    if buf._on_gpu:
         array = import_cuda(buf)
         if not isinstance(target, jax.Device):
             array = jax.device_put(array, target)
     elif target is None or pool_name(target) == "host":
         index = 0 if target is None else target.local_hardware_id
-        array = jax.dlpack.from_dlpack(_Handoff(buf, (CPU[0], index)))
+        array = jax.dlpack.from_dlpack(_Handoff(buf, (DLPACK_CPU, index)))
     else:
         array = device_put(buf, target)
     return array
@@ -115,14 +110,14 @@ def import_cuda(buf: Buffer) -> jax.Array:
     """Takes a frozen buffer."""
     import jax
 
-    array: jax.Array = jax.dlpack.from_dlpack(_Handoff(buf, dlpack_device(buf)))
+    array: jax.Array = jax.dlpack.from_dlpack(_Handoff(buf, buf.__dlpack_device__()))
     return array
 
 
 def jax_array_protocol(self: Buffer) -> Callable[[], jax.Array]:
     """Makes `jnp.asarray` copy a GPU buffer. Through `__cuda_array_interface__`, JAX would use the
     memory without keeping anything alive."""
-    if not on_gpu(self):
+    if not self._on_gpu:
         raise AttributeError("__jax_array__")
     return lambda: to_jax(self, copy=True)
 
@@ -141,7 +136,7 @@ def _target(buf: Buffer, device: object, copy: bool | None) -> Any:
     """Finds all that is wrong with a placement before the buffer is frozen."""
     import jax
 
-    home = jax_device(buf.device) if on_gpu(buf) else None
+    home = jax_device(buf.device) if buf._on_gpu else None
     target: Any = home if device is None else device
     if isinstance(target, str):
         target = jax_device(target)
@@ -204,7 +199,7 @@ def frozen(buf: Buffer, copy: bool | None) -> Buffer:
                 message = f"to_jax() copied a buffer, because {why}. Drop that first to share it."
                 warnings.warn(message, CopyWarning, stacklevel=3)
                 _warned.add(buf.pool)
-    private = duplicate(buf)
+    private = buf._duplicate()
     private._freeze()
     return private
 
@@ -238,7 +233,7 @@ def device_get(tree: Any) -> Any:
     def get(leaf: Any) -> Any:
         if isinstance(leaf, Buffer):
             return leaf.numpy()
-        if isinstance(leaf, jax.Array) and is_cuda_array(leaf):
+        if isinstance(leaf, jax.Array):
             with suppress(TypeError):  # JAX fetches the dtypes that no buffer holds.
                 return download(leaf)
         return leaf

@@ -36,12 +36,13 @@ class JaxDevice:
             self.proxy = create_stream(index)
             self._tiny = marker((devices[0],))
 
-    def fence(self, pool: Pool, proxy: int) -> None:
-        """Covers the blocks that JAX has dropped by now, if there are any."""
-        upto = pool._wants_fence(proxy)
-        if upto is not None:
-            self._tiny().__dlpack__(stream=proxy)
-            pool._fence(proxy, upto)
+    def fence(self, pool: Pool) -> int | None:
+        """Covers the blocks that JAX has dropped by now, if there are any. Returns the stream on
+        which the next one counts as used, if the plugin needs that."""
+        if self.proxy is not None and (upto := pool._wants_fence(self.proxy)) is not None:
+            self._tiny().__dlpack__(stream=self.proxy)
+            pool._fence(self.proxy, upto)
+        return self.proxy
 
 
 _devices: dict[int, JaxDevice] = {}

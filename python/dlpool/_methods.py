@@ -3,8 +3,42 @@
 They are set on the native classes, because subclasses would slow every allocation down.
 """
 
-from dlpool import _arrays, _blocks, _exports, _jax, _opencl, _pickling, _share, _stats
-from dlpool._core import Buffer, Pool
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from dlpool import _blocks, _jax, _opencl, _pickling, _share, _stats
+from dlpool._core import Buffer, Pool, choice
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+
+@contextmanager
+def _locked(self: Buffer) -> Iterator[int]:
+    """Holds a user lock for the time of a `with` block, and gives the address. If the
+    buffer is frozen, only read through it."""
+    ptr, hold = self.ptr, self._export(False)
+    hold.open_scope()
+    try:
+        yield ptr
+    finally:
+        hold.close_scope()
+        del hold
+
+
+def _to_array(
+    self: Buffer, dtype: DTypeLike | None = None, copy: bool | None = None
+) -> NDArray[Any]:
+    """Serves `numpy.asarray` where the buffer protocol cannot."""
+    import numpy as np
+
+    copy = choice("copy", copy)
+    if copy is False and not self._is_addressable:
+        raise ValueError(f"a buffer on {self.device} cannot become a NumPy array without a copy")
+    return np.array(self.numpy(), dtype, copy=copy)
 
 
 def _describe_pool(self: Pool) -> str:
@@ -24,8 +58,11 @@ def _describe_buffer(self: Buffer) -> str:
     return f"<dlpool.Buffer {self.dtype}{list(self.shape)} on {self.device}, {', '.join(details)}>"
 
 
-def _extend(cls: type, **members: object) -> None:
+def _extend(cls: type, **members: Callable[..., Any] | property) -> None:
     for name, member in members.items():
+        if not isinstance(member, property):  # For `help`, and for errors about arguments.
+            member.__name__, member.__qualname__ = name, f"{cls.__name__}.{name}"
+            member.__module__ = cls.__module__
         setattr(cls, name, member)
 
 
@@ -33,7 +70,6 @@ _extend(
     Pool,
     __call__=_opencl.allocate,
     __repr__=_describe_pool,
-    asarray=_arrays.asarray,
     context=property(_opencl.context),
     objects=_blocks.objects,
     print_mem_info=_blocks.print_mem_info,
@@ -43,16 +79,11 @@ _extend(
 )
 _extend(
     Buffer,
-    __array__=_arrays.to_array,
-    __cuda_array_interface__=property(_exports.cuda_array_interface),
-    __dlpack__=_exports.dlpack,
-    __dlpack_device__=_exports.dlpack_device,
+    __array__=_to_array,
     __jax_array__=property(_jax.jax_array_protocol),
     __reduce__=_pickling.by_value,
     __repr__=_describe_buffer,
-    __setitem__=_arrays.write,
-    locked=_exports.locked,
-    numpy=_arrays.numpy,
+    locked=_locked,
     share=_share.share,
     to_jax=_jax.to_jax,
     to_pyopencl=_opencl.to_pyopencl,

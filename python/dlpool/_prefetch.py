@@ -12,7 +12,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-from dlpool import _args, _garbage
+from dlpool import _garbage
+from dlpool._core import integer
 from dlpool._jax_cuda import wait_for_uploads
 
 # How long closing waits for a loader that is in the middle of a batch.
@@ -173,7 +174,7 @@ def prefetch(iterable: Iterable[Any], device: Any = None, *, size: int = 2) -> P
             its own process's part of the global batch.
         size: How many batches may be ready or in the making.
     """
-    if (size := _args.integer("size", size)) < 1:
+    if (size := integer("size", size)) < 1:
         raise ValueError(f"size must be at least 1, not {size}")
     import jax  # noqa: F401  # Exit handlers run in reverse, and ours must come before JAX's.
 

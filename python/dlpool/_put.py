@@ -9,9 +9,7 @@ import jax
 import numpy as np
 
 from dlpool import _core
-from dlpool._arrays import check_readable, lend, on_gpu
 from dlpool._core import Buffer, OutOfMemoryError
-from dlpool._exports import duplicate
 from dlpool._jax import frozen, import_cuda, on_host, pool_name
 from dlpool._jax_cuda import upload_stream
 from dlpool._leaves import as_numpy, blame, path_of
@@ -22,8 +20,6 @@ Array = np.ndarray[Any, Any]
 
 # JAX takes a smaller shard through its own pinned memory sooner than it imports one of ours.
 UPLOAD_BYTES = 64 << 10
-# From here on, the pool's copy runs on several threads.
-THREADED_BYTES = 8 << 20
 # A request that finds no room collects garbage, which is too slow to do for each batch.
 RETRY_SECONDS = 10
 
@@ -84,10 +80,10 @@ def _targets(device: Any, tree: Any, local: bool, count: int) -> list[Target]:
 def _source(leaf: Any, seen: set[int]) -> Any:
     """Makes a NumPy array of any array that is neither a buffer nor JAX's own."""
     if isinstance(leaf, Buffer):
-        check_readable(leaf)
+        leaf._check_readable()
         if id(leaf) in seen:  # Donating one of two arrays on its memory would change the other.
-            return duplicate(leaf)
-        if on_gpu(leaf):
+            return leaf._duplicate()
+        if leaf._on_gpu:
             seen.add(id(leaf))
     elif hasattr(leaf, "__array__") and not _is_jaxs(leaf):
         return as_numpy(leaf)
@@ -125,12 +121,12 @@ def _lasting(leaf: Any) -> Any:
 
 
 def _frozen_view(buf: Buffer) -> Array:
-    return lend(frozen(on_host(buf), None), writable=False)
+    return frozen(on_host(buf), None).numpy()
 
 
 def _place(source: Array | Buffer, placement: Placement) -> Any:
     global _retry_at
-    from_cuda = isinstance(source, Buffer) and on_gpu(source)
+    from_cuda = isinstance(source, Buffer) and source._on_gpu
     if placement.on_cuda and (from_cuda or placement.part_bytes >= UPLOAD_BYTES):
         try:
             if from_cuda or monotonic() >= _retry_at:
@@ -147,15 +143,12 @@ def _place(source: Array | Buffer, placement: Placement) -> Any:
 
 
 def _view(source: Array | Buffer) -> Array:
-    return lend(on_host(source), writable=False) if isinstance(source, Buffer) else source
+    return on_host(source).numpy() if isinstance(source, Buffer) else source
 
 
 def _snapshot(shard: Array, placement: Placement) -> Array:
     """A copy in a host block of its own, which JAX on the CPU uses as it is."""
-    buf = get_pool("host").empty(placement.part_shape, placement.dtype)
-    copy = lend(buf, writable=True)
-    (buf if placement.part_bytes >= THREADED_BYTES else copy)[...] = shard
-    return copy
+    return get_pool("host").asarray(shard, placement.dtype).numpy()
 
 
 def _upload(source: Array | Buffer, placement: Placement) -> list[jax.Array]:
@@ -164,7 +157,7 @@ def _upload(source: Array | Buffer, placement: Placement) -> list[jax.Array]:
         if [pool_name(device) for device in placement.devices] == [source.device]:
             return [import_cuda(frozen(source, None))]
         if all(part.start is not None for part in placement.parts):
-            source = source if on_gpu(source) else on_host(source)
+            source = source if source._on_gpu else on_host(source)
             return [
                 a for part in placement.parts for a in _send(source, part.start, part, placement)
             ]
@@ -181,7 +174,6 @@ def _send(source: Buffer, start: Any, part: Part, placement: Placement) -> list[
     for device in part.devices:
         stream = upload_stream(device.local_hardware_id)
         shard = get_pool(device).empty(placement.part_shape, placement.dtype, stream=stream)
-        offset = start * placement.dtype.itemsize
-        _core.copy_part(shard._export(True), source._export(False), offset, get_pool("pinned"))
+        _core.copy(shard, 0, source, start * placement.dtype.itemsize)
         arrays.append(import_cuda(frozen(shard, False)))
     return arrays

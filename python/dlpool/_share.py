@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from dlpool import _args, _core
-from dlpool._arrays import check_readable
-from dlpool._core import Buffer
+from dlpool import _core
+from dlpool._core import Buffer, wrong_type
 from dlpool._core import unclaimed as unclaimed
 from dlpool._shared import get_pool
 
@@ -27,7 +26,7 @@ def share(self: Buffer) -> Handle:
     The buffer must have been made with `shared=True`. The handle goes stale when this buffer is
     released. While it is open anywhere it counts as a writable export, and keeps the block in use.
     """
-    check_readable(self)
+    self._check_readable()
     self.synchronize()
     return Handle(self.shape, self.dtype.name, self.device, self._offer(False))
 
@@ -49,7 +48,7 @@ def open(handle: Handle) -> Buffer:
         PermissionError: That process is another user's.
     """
     if not isinstance(handle, Handle):
-        raise _args.wrong_type("handle", "one from Buffer.share()", handle)
+        raise wrong_type("handle", "one from Buffer.share()", handle)
     if 0 in handle.shape:
         return get_pool(handle.device).empty(handle.shape, handle.dtype)
-    return _core.open_shared(handle.key, handle.shape, handle.dtype, get_pool)
+    return _core.open_shared(handle.key, handle.shape, handle.dtype)

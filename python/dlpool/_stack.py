@@ -77,8 +77,6 @@ def _stack(column: Sequence[Any], pool: Pool) -> Buffer:
     home, nbytes = pool if direct else get_pool("host"), len(arrays) * prod(shape) * dtype.itemsize
     shared = pool.device == "host" and in_worker() and goes_by_handle(nbytes)
     buf = home.empty((len(arrays), *shape), dtype, shared=shared)
-    if dtypes == {dtype} and all(array.flags.c_contiguous for array in arrays):
-        _core.gather(buf._export(True), arrays)
-    else:
+    if not _core.gather(buf, arrays):
         np.stack(arrays, out=buf.numpy())
     return buf if direct else pool.asarray(buf)

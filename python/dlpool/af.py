@@ -6,12 +6,11 @@ a name such as "opencl", which changes the backend.
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import TYPE_CHECKING, SupportsIndex
 from weakref import WeakSet
 
-from dlpool import _args, _core, _devices
-from dlpool._core import Buffer, Pool
+from dlpool import _core, _devices
+from dlpool._core import Buffer, Pool, integer, wrong_type
 from dlpool._info import memory_text
 from dlpool._locks import lock_for
 from dlpool._shared import get_pool, pools
@@ -55,7 +54,7 @@ def _named(device: SupportsIndex | _Device) -> _Device:
     """Reads a device's number. ArrayFire's -1 is the current device."""
     if not isinstance(device, SupportsIndex):
         return device
-    index, count = _args.integer("device", device), get_device_count()
+    index, count = integer("device", device), get_device_count()
     if not -1 <= index < count:
         raise ValueError(f"there is no device {index}: the {_current()[0]} backend has {count}")
     return _devices.get_device() if index == -1 else f"{_current()[0]}:{index}"
@@ -109,7 +108,7 @@ def device_mem_info() -> dict[str, dict[str, int]]:
 def print_mem_info(title: str = "Memory Info", device_id: SupportsIndex | _Device = None) -> None:
     """Prints a row for each block."""
     if not isinstance(title, str):
-        raise _args.wrong_type("title", "a string", title)
+        raise wrong_type("title", "a string", title)
     get_pool(_named(device_id)).print_mem_info(title)
 
 
@@ -133,23 +132,15 @@ def get_max_bytes() -> int:
     return get_pool().max_bytes
 
 
-def _alloc(pool: Pool, num_bytes: _Size) -> int:
-    with pool.alloc(num_bytes) as buf:
-        ptr = buf.ptr
-        buf.lock()
-    return ptr
-
-
 def _free(pool: Pool, ptr: SupportsIndex) -> None:
     """Finds the block on any device of the pool's kind: the current one may have changed."""
-    if _args.integer("ptr", ptr) == 0:
-        return
+    if not pool._free(ptr) and not any(other._free(ptr) for other in _pools_like(pool)):
+        pool.unlock(ptr)  # It says what is wrong.
+
+
+def _pools_like(pool: Pool) -> list[Pool]:
     kind = _devices.split(pool.device)[0]
-    for other in pools():
-        if other is not pool and _devices.split(other.device)[0] == kind:
-            with suppress(ValueError):
-                return other.unlock(ptr)
-    pool.unlock(ptr)
+    return [other for other in pools() if _devices.split(other.device)[0] == kind]
 
 
 def _pinned_pool() -> Pool:
@@ -159,7 +150,7 @@ def _pinned_pool() -> Pool:
 
 def alloc_device(num_bytes: _Size) -> int:
     """Returns the address of a block on the current device, which `free_device` gives back."""
-    return _alloc(get_pool(), num_bytes)
+    return get_pool()._malloc(num_bytes)
 
 
 def free_device(ptr: SupportsIndex) -> None:
@@ -169,7 +160,7 @@ def free_device(ptr: SupportsIndex) -> None:
 
 def alloc_pinned(num_bytes: _Size) -> int:
     """Returns the address of host memory that the current device copies from at full speed."""
-    return _alloc(_pinned_pool(), num_bytes)
+    return _pinned_pool()._malloc(num_bytes)
 
 
 def free_pinned(ptr: SupportsIndex) -> None:
@@ -179,7 +170,7 @@ def free_pinned(ptr: SupportsIndex) -> None:
 
 def alloc_host(num_bytes: _Size) -> int:
     """Returns the address of a block of ordinary memory."""
-    return _alloc(get_pool("host"), num_bytes)
+    return get_pool("host")._malloc(num_bytes)
 
 
 def free_host(ptr: SupportsIndex) -> None:
@@ -190,7 +181,7 @@ def free_host(ptr: SupportsIndex) -> None:
 def is_locked_array(a: Buffer) -> bool:
     """Returns whether a buffer has a user lock."""
     if not isinstance(a, Buffer):
-        raise _args.wrong_type("the array", "a dlpool.Buffer", a)
+        raise wrong_type("the array", "a dlpool.Buffer", a)
     return a.is_locked
 
 

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use dlpool_core::{Allocation, Error, Pool, Request, Stream, Upkeep};
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
+use crate::cached::imported;
 use crate::errors::Failure;
 use crate::interpreter;
 
@@ -21,7 +21,6 @@ pub fn allocate_cold(
     stream: Option<&Stream>,
     timeout: Option<Duration>,
 ) -> PyResult<Allocation> {
-    static COLLECT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let time_left = || deadline.map_or(SLICE, |at| at.saturating_duration_since(Instant::now()));
     let mut result = py.detach(|| pool.alloc(request, stream));
@@ -41,7 +40,7 @@ pub fn allocate_cold(
         // Any collection makes JAX drop the inputs that it is done with. A full one can take a
         // tenth of a second, so it runs once, when a short wait has not helped.
         let generation = if round == 1 { 2 } else { 0 };
-        interpreter::call(COLLECT.import(py, "dlpool._garbage", "collect")?, generation)?;
+        interpreter::call(imported!(py, "dlpool._garbage", "collect")?, generation)?;
         interpreter::drop_departed(py);
         let patience = time_left().min(SLICE);
         result = py.detach(|| match patience {

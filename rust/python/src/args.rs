@@ -7,20 +7,70 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use dlpool_backends::Device;
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
-use pyo3::intern;
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyString, PyTuple};
+use pyo3::types::{PyBool, PyInt, PyString, PyTuple};
 
+use crate::cached::intern;
 use crate::errors::OrRaise;
 use crate::opencl;
 
 pub type Arg<'a, 'py> = &'a Bound<'py, PyAny>;
 
+#[pyfunction]
 pub fn wrong_type(name: &str, expected: &str, value: Arg) -> PyErr {
     match value.get_type().name() {
         Ok(actual) => PyTypeError::new_err(format!("{name} must be {expected}, not {actual}")),
         Err(error) => error,
     }
+}
+
+/// Any integer, as by `operator.index`.
+#[pyfunction]
+pub fn integer<'py>(name: &str, value: Arg<'_, 'py>) -> PyResult<Bound<'py, PyAny>> {
+    // SAFETY: the object is alive, and the call returns a new reference or sets an error.
+    let index =
+        unsafe { Bound::from_owned_ptr_or_err(value.py(), ffi::PyNumber_Index(value.as_ptr())) };
+    index.map_err(|error| bad_count(name, value, Some(error)))
+}
+
+/// Two small integers.
+#[inline]
+pub fn pair(name: &str, value: Arg) -> PyResult<(i32, i32)> {
+    let py = value.py();
+    let pair = match value.is_exact_instance_of::<PyTuple>() {
+        true => value.extract(),
+        false => value.extract::<[i32; 2]>().map(Into::into),
+    };
+    pair.map_err(|error| {
+        match error.matches(
+            py,
+            (
+                py.get_type::<PyTypeError>(),
+                py.get_type::<PyValueError>(),
+                py.get_type::<PyOverflowError>(),
+            ),
+        ) {
+            Ok(true) => {
+                PyTypeError::new_err(format!("{name} must be a pair of integers, not {value:?}"))
+            }
+            _ => error,
+        }
+    })
+}
+
+/// True, False or None; NumPy's booleans, 1 and 0 count too.
+#[pyfunction]
+#[inline]
+pub fn choice(name: &str, value: Option<Arg>) -> PyResult<Option<bool>> {
+    let Some(value) = value else { return Ok(None) };
+    if value.is_instance_of::<PyBool>()
+        || value.getattr_opt("ndim")?.map_or(Ok(true), |ndim| ndim.eq(0))?
+            && (value.eq(0)? || value.eq(1)?)
+    {
+        return value.is_truthy().map(Some);
+    }
+    Err(wrong_type(name, "True, False or None", value))
 }
 
 /// An integer from 0 to `isize::MAX`.
@@ -56,7 +106,7 @@ pub fn too_large(name: &str) -> PyErr {
 /// A number of bytes, such as `4096` or `"2GiB"`.
 #[inline]
 pub fn size(name: &str, value: Arg) -> PyResult<usize> {
-    match value.cast_exact::<pyo3::types::PyInt>() {
+    match value.cast_exact::<PyInt>() {
         Ok(_) => count(name, value),
         Err(_) => other_size(name, value),
     }
@@ -103,6 +153,7 @@ pub fn tag(tag: Arg) -> PyResult<Arc<str>> {
 }
 
 /// An argument for which `None` and leaving it out mean different things.
+#[derive(Default)]
 pub struct Given<'py>(pub Option<Bound<'py, PyAny>>);
 
 impl<'py> FromPyObject<'_, 'py> for Given<'py> {

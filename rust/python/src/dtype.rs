@@ -4,10 +4,10 @@ use std::ffi::CStr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pyo3::exceptions::PyTypeError;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyString, PyType};
+
+use crate::cached::{Cached, imported, intern};
 
 pub struct DType {
     pub name: &'static str,
@@ -16,12 +16,18 @@ pub struct DType {
     pub dlpack_code: u8,
     /// Its `struct` format. The types that have none come from the `ml_dtypes` package.
     pub format: Option<&'static CStr>,
-    numpy: PyOnceLock<Py<PyAny>>,
+    numpy: Cached,
+}
+
+impl PartialEq for DType {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
 }
 
 const fn dtype(name: &'static str, itemsize: usize, code: u8, format: &'static CStr) -> DType {
     let format = if format.is_empty() { None } else { Some(format) };
-    DType { name, itemsize, dlpack_code: code, format, numpy: PyOnceLock::new() }
+    DType { name, itemsize, dlpack_code: code, format, numpy: Cached::new() }
 }
 
 static ALL: [DType; 23] = [
@@ -59,14 +65,17 @@ impl DType {
     /// so the answers for names, types and dtypes are kept.
     #[inline]
     pub fn parse(value: &Bound<'_, PyAny>) -> PyResult<&'static Self> {
-        let address = value.as_ptr() as usize;
-        for slot in slots_for(address) {
-            let seen = slot.load(Ordering::Relaxed);
-            if seen >> 8 == address {
-                return Ok(&ALL[seen & 0xFF]);
-            }
+        recall(value).map_or_else(|| Self::parse_new(value), Ok)
+    }
+
+    /// An array's dtype, in native byte order.
+    #[inline]
+    pub fn native(dtype: &Bound<'_, PyAny>) -> PyResult<&'static Self> {
+        match recall(dtype) {
+            Some(known) => Ok(known),
+            None if dtype.getattr("isnative")?.is_truthy()? => Self::parse_new(dtype),
+            None => Self::parse_new(&dtype.call_method0("newbyteorder")?),
         }
-        Self::parse_new(value)
     }
 
     #[cold]
@@ -80,7 +89,7 @@ impl DType {
             ALL[index].to_numpy(py)?;
             return Ok(remember(value, index));
         }
-        let numpy = numpy_dtype(py)?.call1((value,))?;
+        let numpy = imported!(py, "numpy", "dtype")?.call1((value,))?;
         let name: String = numpy.getattr(intern!(py, "name"))?.extract()?;
         let native = numpy.getattr(intern!(py, "isnative"))?.is_truthy()?;
         let Some(index) = ALL.iter().position(|known| native && known.name == name) else {
@@ -93,14 +102,14 @@ impl DType {
         Ok(if constant { remember(value, index) } else { &ALL[index] })
     }
 
-    pub fn to_numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let numpy = self.numpy.get_or_try_init(py, || {
+    #[inline]
+    pub fn to_numpy<'py>(&self, py: Python<'py>) -> PyResult<&Bound<'py, PyAny>> {
+        self.numpy.get(py, || {
             if self.format.is_none() {
                 py.import("ml_dtypes")?;
             }
-            numpy_dtype(py)?.call1((self.name,)).map(Bound::unbind)
-        })?;
-        Ok(numpy.bind(py).clone())
+            imported!(py, "numpy", "dtype")?.call1((self.name,))
+        })
     }
 }
 
@@ -110,6 +119,13 @@ fn slots_for(address: usize) -> &'static [AtomicUsize] {
     const WAYS: usize = 4;
     static SEEN: [AtomicUsize; 256 + WAYS] = [const { AtomicUsize::new(0) }; 256 + WAYS];
     &SEEN[address.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56..][..WAYS]
+}
+
+#[inline]
+fn recall(value: &Bound<'_, PyAny>) -> Option<&'static DType> {
+    let address = value.as_ptr() as usize;
+    let mut entries = slots_for(address).iter().map(|slot| slot.load(Ordering::Relaxed));
+    entries.find(|entry| entry >> 8 == address).map(|entry| &ALL[entry & 0xFF])
 }
 
 /// The table owns a reference to each of its objects, so that no other can get the address. The
@@ -123,8 +139,4 @@ fn remember(value: &Bound<'_, PyAny>, index: usize) -> &'static DType {
     // SAFETY: the entry that was pushed out is empty, or a reference that the table owned.
     drop(unsafe { Bound::from_owned_ptr_or_opt(value.py(), (entry >> 8) as *mut _) });
     &ALL[index]
-}
-
-fn numpy_dtype(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-    py.import("numpy")?.getattr("dtype")
 }

@@ -9,12 +9,12 @@ use dlpool_backends::transfer::{Side, Whose};
 use dlpool_core::{Hold, Pool, Stream};
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
 
 use crate::allocate::run_upkeep;
+use crate::buffer::view;
 use crate::errors::OrRaise;
 use crate::layout::{Dims, Layout};
-use crate::{dlpack, pool, site, stream, view};
+use crate::{pool, site, stream};
 
 /// A hold that can be dropped on any thread, at any time: that calls neither Python nor a driver.
 pub struct Lease(Option<(Arc<Pool>, Hold)>);
@@ -49,6 +49,7 @@ pub struct Export {
 }
 
 impl Export {
+    #[inline]
     pub fn new(
         pool: &Arc<Pool>,
         device: Device,
@@ -76,12 +77,17 @@ impl Export {
         self.hold().addr()
     }
 
+    pub fn writable(&self) -> bool {
+        self.hold().is_writer()
+    }
+
     pub fn side(&self) -> Side<'_> {
         let block = Some((&**self.pool(), self.hold()));
         Side { device: self.device, addr: self.addr(), block, stream: self.stream }
     }
 
     /// Makes `stream`, or else the calling thread, wait for work that is pending on the block.
+    #[inline]
     pub fn wait(&self, py: Python<'_>, whose: Whose, stream: Option<&Stream>) -> PyResult<()> {
         if self.device == Device::Host
             || self.stream.is_none() && self.pool().pending(self.hold()).is_none()
@@ -106,32 +112,15 @@ impl Export {
     pub fn lease(&self) -> Lease {
         Lease::new(self.pool(), self.pool().export(self.hold(), self.writable()))
     }
+
+    /// Passes on the hold of an export that Python has not seen.
+    pub fn into_lease(mut self) -> Lease {
+        Lease(self.lease.0.take())
+    }
 }
 
 #[pymethods]
 impl Export {
-    #[getter]
-    pub fn writable(&self) -> bool {
-        self.hold().is_writer()
-    }
-
-    /// Makes a consumer's stream wait for the work that is pending on the block. If it `uses` the
-    /// block, the reuse of that waits for the stream in turn.
-    fn ready_for(&self, stream: &Bound<'_, PyAny>, uses: bool) -> PyResult<()> {
-        let (py, stream) = (stream.py(), stream::resolve(stream, self.device)?);
-        if uses {
-            self.admit(py, Whose::All, &stream)
-        } else {
-            self.wait(py, Whose::All, Some(&stream))
-        }
-    }
-
-    /// Keeps the block from reuse until a stream is next fenced or, without one, the whole device.
-    fn used_on(&self, stream: Option<&Bound<'_, PyAny>>) -> PyResult<()> {
-        let stream = stream.map(|stream| stream::resolve(stream, self.device)).transpose()?;
-        self.add_use(&stream.unwrap_or(Stream::UNKNOWN))
-    }
-
     /// Adds a user lock that only `close_scope`, or the end of this export, lifts.
     fn open_scope(&self, py: Python<'_>) {
         if !self.scoped.swap(true, Ordering::Relaxed) {
@@ -140,20 +129,10 @@ impl Export {
     }
 
     fn close_scope(&self) -> PyResult<()> {
-        if self.scoped.swap(false, Ordering::Relaxed) {
+        if self.scoped.load(Ordering::Relaxed) && self.scoped.swap(false, Ordering::Relaxed) {
             self.pool().close_scope(self.hold()).or_raise()?;
         }
         Ok(())
-    }
-
-    /// A DLPack capsule with a hold of its own. `flags` is None for the kind without a version.
-    fn capsule<'py>(
-        &self,
-        py: Python<'py>,
-        device: (i32, i32),
-        flags: Option<u64>,
-    ) -> PyResult<Bound<'py, PyCapsule>> {
-        dlpack::capsule(py, self, device, flags)
     }
 
     unsafe fn __getbuffer__(

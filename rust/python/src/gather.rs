@@ -1,16 +1,14 @@
-//! The copies of an input pipeline: samples into a batch, and a batch into shards.
+//! The copy of samples into a batch.
 
 use std::ptr;
 
-use dlpool_backends::Device;
-use dlpool_backends::transfer::{self, Side, Whose};
-use pyo3::exceptions::PyBufferError;
+use dlpool_backends::transfer::{self, Whose};
 use pyo3::prelude::*;
 
-use crate::copy::{Bytes, detach_if_slow};
-use crate::errors::OrRaise;
-use crate::export::Export;
-use crate::pool::Pool;
+use crate::buffer::Buffer;
+use crate::copy::detach_if_slow;
+use crate::layout::Layout;
+use crate::ndarray::Array;
 
 type Copier = unsafe fn(*const u8, *mut u8, usize);
 
@@ -44,51 +42,35 @@ unsafe fn copy_past_cache(from: *const u8, to: *mut u8, size: usize) {
     _mm_sfence();
 }
 
-/// Fills a new host or pinned buffer with arrays of one size in C order, one after the other.
+/// Fills each row of a host or pinned buffer with an array, if the bytes of all are just what their
+/// rows should hold. Says whether it did.
 #[pyfunction]
-pub fn gather(py: Python<'_>, target: &Export, arrays: Vec<Bound<'_, PyAny>>) -> PyResult<()> {
-    let views = arrays.iter().map(Bytes::of).collect::<PyResult<Vec<_>>>()?;
-    let (to, nbytes) = (target.addr(), target.layout.nbytes);
-    let each = views.first().map_or(0, |view| view.0.len as usize);
-    let fits = views.iter().all(|view| view.0.len as usize == each)
-        && each.checked_mul(views.len()) == Some(nbytes);
-    if !fits || !target.writable() || !target.device.is_host_visible() {
-        return Err(PyBufferError::new_err(
-            "the arrays do not fill the target, or it is read-only",
-        ));
+pub fn gather(py: Python<'_>, batch: &Buffer, arrays: Vec<Bound<'_, PyAny>>) -> PyResult<bool> {
+    let target = batch.export(true)?;
+    let Layout { shape, dtype, nbytes } = &target.layout;
+    if shape.first() != Some(&(arrays.len() as isize))
+        || !target.writable()
+        || !target.device.is_host_visible()
+    {
+        return Ok(false);
     }
+    let row = Layout::new(&shape[1..], dtype)?;
+    let bytes = |array| Array::of(array)?.map_or(Ok(None), |array| array.bytes_as(&row));
+    let Some(sources) = arrays.iter().map(bytes).collect::<PyResult<Option<Vec<_>>>>()? else {
+        return Ok(false);
+    };
     target.wait(py, Whose::All, None)?;
-    let sources: Vec<usize> = views.iter().map(|view| view.0.buf as usize).collect();
+    let (to, nbytes, each) = (target.addr(), *nbytes, row.nbytes);
     let copy = copy_for(nbytes, each);
     let fill = |mut at: usize, size: usize| {
         let end = at + size;
         while at < end {
             let (from, length) = (sources[at / each] + at % each, (each - at % each).min(end - at));
-            // SAFETY: the bytes lie within one view and within the target, and both are held.
+            // SAFETY: the bytes lie within one array and within the target, and both are held.
             unsafe { copy(from as *const u8, (to + at) as *mut u8, length) };
             at += length;
         }
     };
     detach_if_slow(py, true, nbytes, || transfer::in_parts(nbytes, fill));
-    Ok(())
-}
-
-/// Fills GPU memory from `offset` on in another buffer. `staging` is the pinned pool.
-#[pyfunction]
-pub fn copy_part(
-    py: Python<'_>,
-    target: &Export,
-    source: &Export,
-    offset: usize,
-    staging: &Pool,
-) -> PyResult<()> {
-    let nbytes = target.layout.nbytes;
-    let fits = offset.saturating_add(nbytes) <= source.layout.nbytes;
-    if !fits || !target.writable() || !matches!(target.device, Device::Cuda(_)) {
-        return Err(PyBufferError::new_err("the source is too small, or the target is read-only"));
-    }
-    let (to, from) = (target.side(), Side { addr: source.addr() + offset, ..source.side() });
-    let staging = Some(&**staging.core);
-    // SAFETY: both sides are held until this returns, and the pools track what outlasts it.
-    py.detach(|| unsafe { transfer::copy(to, from, nbytes, staging) }).or_raise()
+    Ok(true)
 }

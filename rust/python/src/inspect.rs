@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use dlpool_core::{self as core, BlockInfo, BlockState};
 use dlpool_hooks::clients;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyList, PyString, PyTuple, PyType};
+use pyo3::types::{PyList, PyString, PyTuple};
 
+use crate::cached::{imported, intern};
 use crate::errors::OrRaise;
 use crate::pool::Pool;
 use crate::{interpreter, site};
@@ -30,8 +29,7 @@ fn holders(block: &BlockInfo) -> impl Iterator<Item = &'static str> {
 
 /// A `Block` for each.
 pub fn rows<'py>(py: Python<'py>, blocks: &[BlockInfo]) -> PyResult<Bound<'py, PyList>> {
-    static BLOCK: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    let class = BLOCK.import(py, "dlpool._blocks", "Block")?;
+    let class = imported!(py, "dlpool._blocks", "Block")?;
     // A named tuple's own constructor is written in Python, and would take most of the time.
     let new = py.get_type::<PyTuple>().getattr(intern!(py, "__new__"))?;
     let row = |block: &BlockInfo| {

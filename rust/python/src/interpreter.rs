@@ -1,5 +1,6 @@
-//! The interpreter's exit, and threads of which nobody knows whether they hold the GIL.
+//! The interpreter's exit and forks, and threads of which nobody knows whether they hold the GIL.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::hint::black_box;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,12 +8,33 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{mem, ptr, thread};
 
 use pyo3::ffi;
+use pyo3::panic::PanicException;
 use pyo3::prelude::*;
 
 /// Has `before_exit` run when Python exits.
 pub fn watch_exit(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let hook = wrap_pyfunction!(before_exit, module)?;
     module.py().import("atexit")?.call_method1("register", (hook,)).map(drop)
+}
+
+/// Keeps a child from inheriting a lock of this crate that another thread holds. Only `departed` is
+/// ever taken without the GIL, which a thread that forks has.
+///
+/// These handlers are older than the pools', so this lock is taken after theirs, as it is elsewhere.
+pub fn watch_forks(py: Python<'_>) {
+    thread_local! {
+        static HELD: Cell<Option<MutexGuard<'static, Departed>>> = const { Cell::new(None) };
+    }
+    extern "C" fn lock() {
+        let _ = HELD.try_with(|held| held.set(Some(departed())));
+    }
+    extern "C" fn unlock() {
+        let _ = HELD.try_with(Cell::take);
+    }
+    // SAFETY: the handlers are plain functions, and Python never unloads an extension module.
+    unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+    // PyO3 would make this at the first error, in a cell of the kind that `cached` avoids.
+    py.get_type::<PanicException>();
 }
 
 /// Python before 3.14 ends a daemon thread by unwinding it when it next asks for the GIL. Any call

@@ -14,11 +14,19 @@ const MAX_DIMS: usize = 64;
 /// Signed, as DLPack and the buffer protocol want them.
 pub type Dims = SmallVec<[isize; 4]>;
 
-#[derive(Clone)]
+#[derive(PartialEq)]
 pub struct Layout {
     pub shape: Dims,
     pub dtype: &'static DType,
     pub nbytes: usize,
+}
+
+impl Clone for Layout {
+    /// A `SmallVec` would clone its items one by one.
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { shape: Dims::from_slice(&self.shape), ..*self }
+    }
 }
 
 impl Layout {
@@ -27,10 +35,20 @@ impl Layout {
         Self { shape: smallvec![nbytes as isize], dtype: DType::uint8(), nbytes }
     }
 
+    /// Takes lengths that are not negative.
+    #[inline]
+    pub fn new(shape: &[isize], dtype: &'static DType) -> PyResult<Self> {
+        Ok(Self { shape: Dims::from_slice(shape), dtype, nbytes: bytes_in(shape, dtype)? })
+    }
+
     #[inline]
     pub fn parse(shape: &Bound<'_, PyAny>, dtype: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let dtype = DType::parse(dtype)?;
-        let mut layout = Self { shape: Dims::new(), dtype, nbytes: dtype.itemsize };
+        Self::of_shape(shape, DType::parse(dtype)?)
+    }
+
+    #[inline]
+    pub fn of_shape(shape: &Bound<'_, PyAny>, dtype: &'static DType) -> PyResult<Self> {
+        let mut layout = Self { shape: Dims::new(), dtype, nbytes: 0 };
         if let Ok(tuple) = shape.cast_exact::<PyTuple>() {
             for length in tuple.iter_borrowed() {
                 layout.add_axis(&length)?;
@@ -42,26 +60,22 @@ impl Layout {
                 layout.add_axis(&length?)?;
             }
         }
-        if layout.shape.contains(&0) {
-            layout.nbytes = 0;
-        }
+        layout.nbytes = bytes_in(&layout.shape, dtype)?;
         Ok(layout)
     }
 
-    /// An empty axis counts as 1 here, so that the strides cannot overflow either.
     #[inline]
     fn add_axis(&mut self, length: &Bound<'_, PyAny>) -> PyResult<()> {
         let length = args::count("each length in a shape", length)? as isize;
         if self.shape.len() == MAX_DIMS {
             return Err(PyValueError::new_err(format!("a shape has at most {MAX_DIMS} axes")));
         }
-        let nbytes = (self.nbytes as isize).checked_mul(length.max(1));
-        self.nbytes = nbytes.ok_or_else(|| args::too_large("the size of this shape"))? as usize;
         self.shape.push(length);
         Ok(())
     }
 
     /// The strides, for elements that are `unit` apart.
+    #[inline]
     pub fn strides(&self, unit: usize) -> Dims {
         let mut strides: Dims = smallvec![unit as isize; self.shape.len()];
         for axis in (1..self.shape.len()).rev() {
@@ -69,6 +83,15 @@ impl Layout {
         }
         strides
     }
+}
+
+/// An empty axis counts as 1 in the check, so that the strides cannot overflow either.
+#[inline]
+fn bytes_in(shape: &[isize], dtype: &DType) -> PyResult<usize> {
+    let times = |nbytes: isize, &length: &isize| nbytes.checked_mul(length.max(1));
+    let nbytes = shape.iter().try_fold(dtype.itemsize as isize, times);
+    let nbytes = nbytes.ok_or_else(|| args::too_large("the size of this shape"))?;
+    Ok(if shape.contains(&0) { 0 } else { nbytes as usize })
 }
 
 fn is_sequence(shape: &Bound<'_, PyAny>) -> bool {

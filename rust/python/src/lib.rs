@@ -4,6 +4,7 @@ mod adopt;
 mod allocate;
 mod args;
 mod buffer;
+mod cached;
 mod capture;
 mod copy;
 mod devices;
@@ -16,6 +17,7 @@ mod hooks;
 mod inspect;
 mod interpreter;
 mod layout;
+mod ndarray;
 mod opencl;
 mod pool;
 mod record;
@@ -23,24 +25,23 @@ mod share;
 mod site;
 mod stream;
 mod trace;
-mod view;
 
 #[pyo3::pymodule(gil_used = true)]
 mod _core {
     #[pymodule_export]
     use crate::{
-        args::{device_name, size_text},
-        buffer::Buffer,
+        args::{choice, device_name, integer, size_text, wrong_type},
+        buffer::{Buffer, download},
         capture::Capture,
         copy::copy,
         devices::{list_devices, set_device, settings, synchronize},
         errors::{DeviceError, InstallError, OutOfMemoryError},
         export::Export,
-        gather::{copy_part, gather},
+        gather::gather,
         hooks::{check_xla_cpu, redirect_xla_cuda, serve_numpy, serve_xla, xla_has_asked},
         inspect::{add_site, forgotten_locks, list_blocks, reset},
-        opencl::{Mapped, opencl_buffer, opencl_offloads, opencl_queue},
-        pool::Pool,
+        opencl::{Mapped, opencl_buffer, opencl_queue},
+        pool::{Pool, get_pool, limit_new_pools, pools_by_name},
         record::Recording,
         share::{open_shared, unclaimed},
         stream::create_stream,
@@ -53,6 +54,7 @@ mod _core {
 
     #[pymodule_init]
     fn init(module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        crate::interpreter::watch_forks(module.py());
         crate::interpreter::watch_exit(module)
     }
 }

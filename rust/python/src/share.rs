@@ -13,7 +13,7 @@ use crate::args::Arg;
 use crate::buffer::Buffer;
 use crate::errors::OrRaise;
 use crate::layout::Layout;
-use crate::pool::Pool;
+use crate::pool::{Pool, shared_pool};
 use crate::site;
 
 /// A handle as Python keeps it: the owner's pid, descriptor and nonce, then the slot and the token.
@@ -78,9 +78,9 @@ impl Sharing {
     }
 }
 
-/// Maps another process's block, and lists it in the pool that `get_pool` gives for its device.
+/// Maps another process's block, and lists it in its device's shared pool.
 #[pyfunction]
-pub fn open_shared(handle: RawHandle, shape: Arg, dtype: Arg, get_pool: Arg) -> PyResult<Buffer> {
+pub fn open_shared(handle: RawHandle, shape: Arg, dtype: Arg) -> PyResult<Buffer> {
     let (py, layout) = (shape.py(), Layout::parse(shape, dtype)?);
     let (pid, fd, nonce, slot, token) = handle;
     let handle = Handle { owner: Owner { pid, fd, nonce }, slot, token };
@@ -88,8 +88,7 @@ pub fn open_shared(handle: RawHandle, shape: Arg, dtype: Arg, get_pool: Arg) -> 
     if opened.nbytes != layout.nbytes {
         return Err(PyValueError::new_err("this handle's shape and dtype are not its buffer's"));
     }
-    let pool = get_pool.call1((opened.device.to_string(),))?;
-    let pool = pool.cast_into::<Pool>()?;
+    let pool = shared_pool(py, opened.device)?;
     let Pool { core, default_stream, .. } = pool.get();
     let stream = default_stream.as_ref();
     let hold = core.adopt(opened.addr, opened.nbytes, stream, opened.frozen, Some(opened.keeper));

@@ -7,11 +7,12 @@ use std::iter;
 use std::sync::Arc;
 
 use dlpool_core::Pool;
+use once_cell::race::OnceBox;
+use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::PyString;
-use pyo3::{ffi, intern};
 
+use crate::cached::intern;
 use crate::interpreter;
 
 /// The call site, if the pool is being recorded or is in debug mode.
@@ -69,9 +70,10 @@ pub fn choose<'py>(
     py: Python<'py>,
     stack: impl Iterator<Item = (Bound<'py, PyAny>, i32)>,
 ) -> PyResult<Option<Arc<str>>> {
-    static FOLDERS: PyOnceLock<[String; 2]> = PyOnceLock::new();
-    let [ours, standard] = FOLDERS
-        .get_or_try_init(py, || PyResult::Ok([folder_of(py, "dlpool")?, folder_of(py, "os")?]))?;
+    static FOLDERS: OnceBox<[String; 2]> = OnceBox::new();
+    let [ours, standard] = FOLDERS.get_or_try_init(|| {
+        PyResult::Ok(Box::new([folder_of(py, "dlpool")?, folder_of(py, "os")?]))
+    })?;
     let mut chosen = None;
     for (code, line) in stack {
         let path = code.getattr(intern!(py, "co_filename"))?.cast_into::<PyString>()?;

@@ -3,11 +3,11 @@
 use dlpool_backends::{Device, cuda};
 use dlpool_core::{Pool, Stream};
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyInt};
 
 use crate::args;
+use crate::cached::intern;
 use crate::errors::OrRaise;
 
 /// No object lies in the first page of memory, so a smaller number is a mistake.

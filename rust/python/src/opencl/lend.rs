@@ -6,13 +6,12 @@ use std::sync::{Arc, OnceLock, Weak};
 use dlpool_backends::Device;
 use dlpool_backends::opencl::{self, Queue};
 use pyo3::exceptions::{PyTypeError, PyValueError};
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
 use super::{OpenCl, handle, of};
 use crate::args::{self, Arg};
 use crate::buffer::Buffer;
+use crate::cached::{Cached, intern};
 use crate::errors::OrRaise;
 use crate::export::Lease;
 
@@ -56,8 +55,8 @@ pub fn opencl_buffer<'py>(
     buffer: &Buffer,
     queue: Option<Arg>,
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
-    static WRAP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let (pool, export) = (buffer.pool(py), buffer._export(true)?);
+    static WRAP: Cached = Cached::new();
+    let (pool, export) = (buffer.pool(py), buffer.export(true)?);
     if !matches!(export.device, Device::OpenCl(_)) {
         let device = export.device;
         return Err(PyTypeError::new_err(format!(
@@ -72,15 +71,14 @@ pub fn opencl_buffer<'py>(
     if let Some(queue) = queue {
         py.detach(|| opencl::note_queue(core, export.hold(), queue)).or_raise()?;
     }
-    let wrap = WRAP.get_or_try_init(py, || {
-        py.import("pyopencl")?.getattr("Buffer")?.getattr("from_int_ptr").map(Bound::unbind)
-    })?;
+    let wrap =
+        WRAP.get(py, || py.import("pyopencl")?.getattr("Buffer")?.getattr("from_int_ptr"))?;
     let loan = Arc::new(Loan { _lease: export.lease(), draining: OnceLock::new() });
     let sentinel =
         Sentinel { loan: Arc::downgrade(&loan), draining: state.draining.clone(), nbytes };
     // SAFETY: the loan's lease is on this block.
     let mem = unsafe { opencl::lend(core, export.addr(), nbytes, loan) }.or_raise()?;
-    let wrapped = wrap.bind(py).call1((mem, false))?;
+    let wrapped = wrap.call1((mem, false))?;
     wrapped.setattr(intern!(py, "_dlpool"), sentinel)?;
     Ok(Some(wrapped))
 }

@@ -13,7 +13,6 @@ use crate::export::Export;
 use crate::pool::Pool;
 
 /// Whether the host maps a pool's buffers, rather than copy them.
-#[pyfunction]
 pub fn opencl_offloads(pool: &Pool) -> bool {
     env::CPU_OFFLOAD.is_on() && pool.opencl.as_ref().is_some_and(|state| state.context.unified)
 }

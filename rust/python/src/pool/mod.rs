@@ -2,6 +2,7 @@
 
 mod life;
 mod request;
+mod shared;
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -13,15 +14,17 @@ use pyo3::prelude::*;
 
 use crate::allocate::run_upkeep;
 use crate::args::{self, Arg, Given};
-use crate::buffer::Buffer;
+use crate::buffer::{self, Buffer};
 use crate::capture::Capture;
+use crate::dtype::DType;
 use crate::errors::OrRaise;
 use crate::layout::Layout;
 use crate::opencl::{self, OpenCl};
 use crate::{adopt, interpreter, site, stream};
 use life::Overrides;
 pub use life::drop_core;
-use request::Keywords;
+pub use request::Keywords;
+pub use shared::{get_pool, limit_new_pools, pools_by_name, shared_pool};
 
 /// A private, thread-safe pool of one device's memory. `get_pool` gives the shared ones.
 ///
@@ -49,6 +52,15 @@ pub struct Pool {
 }
 
 impl Pool {
+    #[inline(always)]
+    pub fn new_buffer<'py>(
+        slf: &Bound<'py, Self>,
+        layout: Layout,
+        keywords: Keywords,
+    ) -> PyResult<Bound<'py, Buffer>> {
+        Ok(Self::allocate(slf, clients::DLPOOL, layout, keywords)?.0)
+    }
+
     fn configure(&self, py: Python<'_>, change: impl FnOnce(&mut Settings) + Send) {
         py.detach(|| drop(self.core.configure(change)));
     }
@@ -100,8 +112,7 @@ impl Pool {
         shared: bool,
     ) -> PyResult<Bound<'py, Buffer>> {
         let layout = Layout::bytes(args::size("nbytes", nbytes)?);
-        Ok(Self::allocate(slf, clients::DLPOOL, layout, Keywords { stream, timeout, tag, shared })?
-            .0)
+        Self::new_buffer(slf, layout, Keywords { stream, timeout, tag, shared })
     }
 
     /// Returns a buffer whose contents are undefined. The keywords are those of `alloc`.
@@ -118,13 +129,8 @@ impl Pool {
         tag: Option<Arg>,
         shared: bool,
     ) -> PyResult<Bound<'py, Buffer>> {
-        Ok(Self::allocate(
-            slf,
-            clients::DLPOOL,
-            Layout::parse(shape, dtype)?,
-            Keywords { stream, timeout, tag, shared },
-        )?
-        .0)
+        let layout = Layout::parse(shape, dtype)?;
+        Self::new_buffer(slf, layout, Keywords { stream, timeout, tag, shared })
     }
 
     /// Returns a buffer in which every byte is zero. The keywords are those of `alloc`.
@@ -145,14 +151,47 @@ impl Pool {
         Self::allocate_zeros(slf, layout, Keywords { stream, timeout, tag, shared })
     }
 
+    /// Returns a copy of an array in a new buffer. The keywords are those of `alloc`.
+    ///
+    /// It takes whatever `numpy.asarray` does, in any layout, and buffers and arrays on a GPU.
+    #[pyo3(signature = (x, dtype=None, *, stream=None, timeout=Given(None), tag=None, shared=false))]
+    #[pyo3(
+        text_signature = "($self, x, dtype=None, *, stream=None, timeout=0, tag=None, shared=False)"
+    )]
+    fn asarray<'py>(
+        slf: &Bound<'py, Self>,
+        x: Arg<'_, 'py>,
+        dtype: Option<Arg>,
+        stream: Option<Arg>,
+        timeout: Given,
+        tag: Option<Arg>,
+        shared: bool,
+    ) -> PyResult<Bound<'py, Buffer>> {
+        let dtype = dtype.map(DType::parse).transpose()?;
+        buffer::asarray(slf, x, dtype, Keywords { stream, timeout, tag, shared })
+    }
+
+    /// The address of a new block that only a user lock holds.
+    fn _malloc(slf: &Bound<'_, Self>, nbytes: Arg) -> PyResult<usize> {
+        let layout = Layout::bytes(args::size("nbytes", nbytes)?);
+        let buffer = Self::new_buffer(slf, layout, Keywords::default())?;
+        let ptr = buffer.get().ptr(slf.py())?;
+        buffer.get().lock(slf.py()).map(|()| ptr)
+    }
+
+    /// Undoes `_malloc`, and says whether it could. The address 0 stands for no bytes.
+    fn _free(&self, ptr: Arg) -> PyResult<bool> {
+        let addr = args::count("ptr", ptr)?;
+        Ok(addr == 0 || self.core.unlock(Target::Addr(addr)).map(run_upkeep).is_ok())
+    }
+
     /// `alloc`, for a block that counts as CuPy's.
     fn _alloc_for_cupy<'py>(
         slf: &Bound<'py, Self>,
         nbytes: usize,
         stream: Arg,
     ) -> PyResult<Bound<'py, Buffer>> {
-        let keywords =
-            Keywords { stream: Some(stream), timeout: Given(None), tag: None, shared: false };
+        let keywords = Keywords { stream: Some(stream), ..Keywords::default() };
         Ok(Self::allocate(slf, clients::CUPY, Layout::bytes(nbytes), keywords)?.0)
     }
 

@@ -21,6 +21,7 @@ use crate::share::Sharing;
 use crate::{opencl, site, stream};
 
 /// The keywords that every request takes.
+#[derive(Default)]
 pub struct Keywords<'a, 'py> {
     pub stream: Option<Arg<'a, 'py>>,
     pub timeout: Given<'py>,

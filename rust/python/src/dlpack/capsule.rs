@@ -6,17 +6,16 @@ use std::ptr::{self, NonNull};
 use std::slice;
 
 use dlpool_backends::Device;
-use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
+use super::{CUDA, DlDevice};
 use crate::export::{Export, Lease};
 use crate::layout::Dims;
 
 /// The version that added the float8 types.
 const VERSION: [u32; 2] = [1, 1];
-const CUDA: i32 = 2;
 
 const _: () = assert!(size_of::<isize>() == size_of::<i64>(), "DLPack's lengths are 64 bits");
 
@@ -97,15 +96,15 @@ unsafe extern "C" fn delete_if_unused<M: Managed>(capsule: *mut ffi::PyObject) {
 
 fn wrap<'py, M: Managed>(
     py: Python<'py>,
-    export: &Export,
+    export: Export,
     managed: M,
 ) -> PyResult<Bound<'py, PyCapsule>> {
-    let (shape, strides) = (export.layout.shape.clone(), export.layout.strides(1));
+    let (shape, strides) = (Dims::from_slice(&export.layout.shape), export.layout.strides(1));
     let owned = NonNull::from(Box::leak(Box::new(Owned {
         managed,
         shape,
         strides,
-        _lease: export.lease(),
+        _lease: export.into_lease(),
     })));
     // SAFETY: the box is new and stays where it is. The capsule owns it, unless it cannot be made.
     unsafe {
@@ -118,10 +117,10 @@ fn wrap<'py, M: Managed>(
 }
 
 /// Makes a capsule: a versioned one if there are `flags`.
-pub fn capsule<'py>(
+pub fn new<'py>(
     py: Python<'py>,
-    export: &Export,
-    device: (i32, i32),
+    export: Export,
+    device: DlDevice,
     flags: Option<u64>,
 ) -> PyResult<Bound<'py, PyCapsule>> {
     let dtype = export.layout.dtype;
@@ -148,7 +147,8 @@ pub fn capsule<'py>(
 }
 
 /// The device, address and size of another library's CUDA array, for as long as its capsule lives.
-pub fn cuda_bytes(capsule: &Bound<'_, PyCapsule>) -> PyResult<(Device, usize, usize)> {
+/// `None` unless it is on a GPU in C order.
+pub fn cuda_bytes(capsule: &Bound<'_, PyCapsule>) -> PyResult<Option<(Device, usize, usize)>> {
     let managed = capsule.pointer_checked(Some(Unversioned::NAME))?;
     // SAFETY: a capsule of this name holds such a tensor, whose first field this is.
     let tensor = unsafe { managed.cast::<Tensor>().as_ref() };
@@ -163,9 +163,10 @@ pub fn cuda_bytes(capsule: &Bound<'_, PyCapsule>) -> PyResult<(Device, usize, us
         elements == 0 || shape[axis] == 1 || stride == shape[axis + 1..].iter().product::<isize>()
     });
     if tensor.device[0] != CUDA || !in_c_order {
-        return Err(PyBufferError::new_err("the array is not on a CUDA device in C order"));
+        return Ok(None);
     }
     let device = Device::Cuda(tensor.device[1] as u32);
     let addr = tensor.data as usize + tensor.byte_offset as usize;
-    Ok((device, addr, elements as usize * usize::from(tensor.bits / 8) * usize::from(tensor.lanes)))
+    let itemsize = usize::from(tensor.bits / 8) * usize::from(tensor.lanes);
+    Ok(Some((device, addr, elements as usize * itemsize)))
 }

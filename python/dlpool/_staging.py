@@ -1,0 +1,42 @@
+"""Assignments that NumPy must work out, to memory that the host cannot address."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from dlpool._core import Buffer, Pool, copy
+from dlpool._locks import lock_for
+
+
+def write(buf: Buffer, key: Any, value: Any, staging: Pool) -> None:
+    """Lets NumPy apply its rules on the host, and uploads the result."""
+    run = _contiguous_run(buf, key)
+    offset, shape = run or (0, buf.shape)
+    with staging.empty(shape, buf.dtype) as staged:
+        if run:
+            staged[...] = value
+        # A scattered write reads, changes and writes back, which must not undo another thread's.
+        with lock_for("partial writes"):
+            if not run:
+                staged[...] = buf
+                staged[key] = value
+            copy(buf, offset, staged, 0)
+
+
+def _contiguous_run(buf: Buffer, key: Any) -> tuple[int, tuple[int, ...]] | None:
+    """The offset and shape of what `key` selects, if that is one run of bytes."""
+    parts = key if type(key) is tuple else (key,)
+    plain = (int, np.integer, slice, type(...), type(None))
+    if any(not isinstance(part, plain) or isinstance(part, bool) for part in parts):
+        return None
+    parts = parts if any(part is ... for part in parts) else (*parts, ...)
+    shape = np.broadcast_to(0, buf.shape)[parts].shape
+    # The key is good, and only computes addresses, so this array needs no memory behind it.
+    strides = [prod(buf.shape[axis + 1 :]) for axis in range(buf.ndim)]
+    whole = np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), buf.shape, strides)
+    part = whole[parts]
+    first = part.ctypes.data - whole.ctypes.data if part.size else 0
+    return (first * buf.dtype.itemsize, shape) if part.flags.c_contiguous else None

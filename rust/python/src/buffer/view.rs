@@ -1,0 +1,123 @@
+//! Python's buffer protocol, and its counterpart for CUDA.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::{self, NonNull};
+
+use pyo3::exceptions::{PyAttributeError, PyBufferError};
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use super::Buffer;
+use crate::export::Export;
+
+/// The address of a block's bytes. It is never null, which NumPy takes as an order to allocate.
+pub fn data(export: &Export) -> *mut c_void {
+    NonNull::new(export.addr() as *mut u128).unwrap_or(NonNull::dangling()).as_ptr().cast()
+}
+
+/// # Safety
+/// `view` must be valid for writing.
+pub(super) unsafe fn of_buffer(
+    py: Python<'_>,
+    buffer: &Buffer,
+    view: *mut ffi::Py_buffer,
+    flags: c_int,
+) -> PyResult<()> {
+    // SAFETY: the caller vouches for `view`, which must have no object after a failure.
+    unsafe { (*view).obj = ptr::null_mut() };
+    let on_host = buffer.home().is_host_visible();
+    let export = if on_host { buffer.lend(py, true) } else { buffer.export(true) }?;
+    // `np.ndarray(buffer=)` asks in this way, releases the view at once, and goes on using the
+    // memory with only a reference to this object. Arrow, which keeps its view, never asks to
+    // write; NumPy does unless that is refused.
+    let writable = if export.writable() { ffi::PyBUF_WRITABLE } else { 0 };
+    let outlives_view = flags == ffi::PyBUF_ANY_CONTIGUOUS | writable;
+    // SAFETY: the caller vouches for `view`.
+    unsafe { fill(view, flags, Bound::new(py, export)?, true) }?;
+    if outlives_view {
+        // SAFETY: the view has just been filled.
+        buffer.export_for_life(py).inspect_err(|_| unsafe { ffi::PyBuffer_Release(view) })?;
+    }
+    Ok(())
+}
+
+/// Fills a view, which comes to own the export. Unless it is `typed`, it shows plain bytes.
+///
+/// # Safety
+/// `view` must be valid for writing.
+pub unsafe fn fill(
+    view: *mut ffi::Py_buffer,
+    flags: c_int,
+    owner: Bound<'_, Export>,
+    typed: bool,
+) -> PyResult<()> {
+    let export = owner.get();
+    let (layout, asks) = (&export.layout, |flag| flags & flag == flag);
+    let typed = typed && asks(ffi::PyBUF_ND);
+    let long_axes = layout.shape.iter().filter(|&&length| length > 1).count();
+    let refusal = if !export.device.is_host_visible() {
+        Some(format!("the host cannot address {} memory: use numpy()", export.device))
+    } else if asks(ffi::PyBUF_WRITABLE) && !export.writable() {
+        Some("this buffer is read-only, because to_jax() has shared it with JAX".into())
+    } else if typed && asks(ffi::PyBUF_FORMAT) && layout.dtype.format.is_none() {
+        Some(format!("the buffer protocol cannot describe {}: use numpy()", layout.dtype.name))
+    } else if typed && asks(ffi::PyBUF_F_CONTIGUOUS) && long_axes > 1 && layout.nbytes != 0 {
+        Some("buffers are in C order, not in Fortran order".into())
+    } else {
+        None
+    };
+    if let Some(refusal) = refusal {
+        // SAFETY: the caller vouches for `view`.
+        unsafe { (*view).obj = ptr::null_mut() };
+        return Err(PyBufferError::new_err(refusal));
+    }
+    let (data, len) = (data(export), layout.nbytes as isize);
+    let readonly = c_int::from(!export.writable());
+    // SAFETY: the view takes a reference to `owner`, which keeps the block, the shape and the
+    // strides alive and unchanged.
+    unsafe {
+        if ffi::PyBuffer_FillInfo(view, owner.as_ptr(), data, len, readonly, flags) != 0 {
+            return Err(PyErr::fetch(owner.py()));
+        }
+        if typed {
+            let view = &mut *view;
+            view.itemsize = layout.dtype.itemsize as isize;
+            view.ndim = layout.shape.len() as c_int;
+            view.shape = layout.shape.as_ptr().cast_mut();
+            if asks(ffi::PyBUF_STRIDES) {
+                view.strides = export.strides.as_ptr().cast_mut();
+            }
+            if let Some(format) = layout.dtype.format.filter(|_| asks(ffi::PyBUF_FORMAT)) {
+                view.format = format.as_ptr().cast_mut();
+            }
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn cuda_array_interface<'py>(
+    py: Python<'py>,
+    buffer: &Buffer,
+) -> PyResult<Bound<'py, PyDict>> {
+    let (device, dtype) = (buffer.home(), buffer.layout.dtype);
+    let missing = |why: String| Err(PyAttributeError::new_err(why));
+    if !buffer.on_gpu() {
+        return missing(format!("a buffer on {device} has no __cuda_array_interface__"));
+    } else if dtype.format.is_none() {
+        return missing(format!(
+            "__cuda_array_interface__ cannot describe {}: use DLPack",
+            dtype.name
+        ));
+    }
+    buffer.check_readable()?;
+    buffer.export_for_life(py)?;
+    let interface = PyDict::new(py);
+    interface.set_item("version", 3)?;
+    interface.set_item("data", (buffer.ptr(py)?, false))?;
+    interface.set_item("shape", buffer.shape(py)?)?;
+    interface.set_item("strides", py.None())?;
+    interface.set_item("typestr", dtype.to_numpy(py)?.getattr("str")?)?;
+    interface.set_item("stream", py.None())?;
+    Ok(interface)
+}

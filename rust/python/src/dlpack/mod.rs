@@ -1,0 +1,147 @@
+//! DLPack: what a consumer may ask for, and when that takes a copy.
+
+mod capsule;
+
+use dlpool_backends::transfer::Whose;
+use dlpool_backends::{Device, cuda};
+use dlpool_core::Stream;
+use pyo3::exceptions::{PyBufferError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+
+use crate::args::{self, Arg};
+use crate::buffer::{Buffer, staged};
+use crate::cached::{imported, intern};
+use crate::errors::OrRaise;
+use crate::export::Export;
+use crate::stream;
+pub use capsule::cuda_bytes;
+
+/// A `DLDeviceType` and an index.
+pub type DlDevice = (i32, i32);
+
+pub const CUDA: i32 = 2;
+const OPENCL: i32 = 4;
+const CPU: DlDevice = (1, 0);
+const CUDA_HOST: DlDevice = (3, 0);
+
+const READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 2;
+
+pub fn device_of(device: Device) -> DlDevice {
+    match device {
+        Device::Cuda(index) => (CUDA, index as i32),
+        Device::OpenCl(index) => (OPENCL, index as i32),
+        Device::Host | Device::Pinned | Device::OpenClPinned(_) => CPU,
+    }
+}
+
+/// The order in which a consumer wants the contents to be ready.
+#[derive(Clone, Copy)]
+enum Order {
+    DefaultStream,
+    /// It sees to that itself.
+    Unordered,
+    Stream(usize),
+}
+
+impl Order {
+    #[inline]
+    fn parse(stream: Option<Arg>, device: Device) -> PyResult<Self> {
+        let Some(stream) = stream else { return Ok(Self::DefaultStream) };
+        let stream = args::integer("stream", stream)?;
+        if stream.as_any().eq(-1)? {
+            Ok(Self::Unordered)
+        } else if stream.is_truthy()? && device.has_streams() {
+            stream::handle(&stream, device).map(Self::Stream)
+        } else {
+            let message = format!("DLPack does not allow stream={stream} for a buffer on {device}");
+            Err(PyValueError::new_err(message))
+        }
+    }
+}
+
+/// `__dlpack__`.
+#[inline]
+pub fn export<'py>(
+    slf: &Bound<'py, Buffer>,
+    stream: Option<Arg>,
+    max_version: Option<Arg>,
+    dl_device: Option<Arg>,
+    copy: Option<Arg>,
+) -> PyResult<Bound<'py, PyCapsule>> {
+    let (py, buffer, home) = (slf.py(), slf.get(), slf.get().home());
+    let (order, copy) = (Order::parse(stream, home)?, args::choice("copy", copy)?);
+    buffer.check_readable()?;
+    let version = max_version.map(|version| args::pair("max_version", version)).transpose()?;
+    let versioned = version.is_some_and(|(major, _)| major >= 1);
+    let own = device_of(home);
+    let device = dl_device.map_or(Ok(own), |device| args::pair("dl_device", device))?;
+    let (downloads, unmarked) = (device == CPU && own != CPU, !versioned && buffer.is_frozen()?);
+
+    let refuse = |why: String| Err(PyBufferError::new_err(why));
+    if device != own && device != CPU && (home, device) != (Device::Pinned, CUDA_HOST) {
+        return refuse(format!("cannot export a buffer on {home} to DLPack device {device:?}"));
+    } else if device.0 == OPENCL {
+        return refuse(format!(
+            "a buffer on {home} has no capsule of its own: use to_pyopencl(), or ask for a copy on \
+             the CPU, as with np.from_dlpack(buf, device=\"cpu\")"
+        ));
+    } else if copy == Some(false) && downloads {
+        return refuse(format!("a buffer on {home} cannot reach the CPU without a copy"));
+    } else if copy == Some(false) && unmarked {
+        return refuse(
+            "this buffer is read-only, which a capsule without a version cannot say".into(),
+        );
+    }
+
+    let copied = match downloads {
+        true => Some(staged(slf, home)?),
+        false => (copy == Some(true) || unmarked).then(|| Buffer::duplicate(slf)).transpose()?,
+    };
+    let export = lend(py, copied.as_ref().map_or(buffer, Bound::get), order)?;
+    let flags = IS_COPIED * u64::from(copied.is_some()) + READ_ONLY * u64::from(!export.writable());
+    capsule::new(py, export, device, versioned.then_some(flags))
+}
+
+/// A capsule without a version of a frozen buffer's own memory, which `export` would copy.
+pub fn export_frozen<'py>(
+    py: Python<'py>,
+    buffer: &Buffer,
+    stream: Option<Arg>,
+) -> PyResult<Bound<'py, PyCapsule>> {
+    let export = lend(py, buffer, Order::parse(stream, buffer.home())?)?;
+    capsule::new(py, export, device_of(buffer.home()), None)
+}
+
+/// A hold for a consumer, with the contents ready in its order.
+#[inline]
+fn lend(py: Python<'_>, buffer: &Buffer, order: Order) -> PyResult<Export> {
+    match buffer.home() {
+        Device::Cuda(index) => lend_on_gpu(py, buffer, index, order),
+        _ => buffer.lend(py, true),
+    }
+}
+
+fn lend_on_gpu(py: Python<'_>, buffer: &Buffer, index: u32, order: Order) -> PyResult<Export> {
+    let export = buffer.export(true)?;
+    let resolve = |handle| cuda::resolve(handle, export.device).or_raise();
+    let Order::Stream(handle) = order else {
+        if let Order::DefaultStream = order {
+            export.wait(py, Whose::All, Some(&resolve(cuda::LEGACY)?))?;
+        }
+        export.add_use(&Stream::UNKNOWN)?;
+        return Ok(export);
+    };
+    let jax = imported!(py, "dlpool._jax_cuda", "owner_of")?.call1((handle, index))?;
+    if jax.is_none() {
+        export.admit(py, Whose::All, &resolve(handle)?)?;
+        return Ok(export);
+    }
+    // JAX computes on another stream than the one that it names.
+    export.wait(py, Whose::All, Some(&resolve(handle)?))?;
+    if let Some(proxy) = jax.call_method1(intern!(py, "fence"), (buffer.pool(py),))?.extract()? {
+        export.add_use(&resolve(proxy)?)?;
+    }
+    Ok(export)
+}
