@@ -111,7 +111,7 @@ def sweep(injector, codes, scenario, taken):
     """
 
     def settle(pools):
-        for pool in [*pools, *dlpool._shared.pools()]:
+        for pool in [*pools, *dlpool._core.pools()]:
             pool.reset()
         stats = [pool.stats() for pool in pools]
         return not any(s.lock_buffers or s.alloc_bytes or s.reserved_bytes for s in stats)

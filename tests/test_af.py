@@ -9,14 +9,14 @@ import opencl
 import pytest
 
 import dlpool
-from dlpool import _shared, af
+from dlpool import _core, af
 
 
 @pytest.fixture(autouse=True)
 def _leave_no_cache():
     """Other tests count the bytes that the driver has given out."""
     yield
-    for pool in _shared.pools():
+    for pool in _core.pools():
         pool.collect()
 
 

@@ -164,7 +164,7 @@ def _scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     dlpool.set_device("host")
     with (
-        mock.patch.dict(dlpool._core.pools_by_name(), clear=True),
+        mock.patch.dict(dlpool._core.pool_table(), clear=True),
         warnings.catch_warnings(action="ignore"),
         contextlib.redirect_stdout(io.StringIO()),
     ):

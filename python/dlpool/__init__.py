@@ -3,17 +3,27 @@
 from dlpool import _garbage as _garbage
 from dlpool import _methods as _methods
 from dlpool import af
+from dlpool._batches import device_get, device_put, stack
 from dlpool._blocks import Block
-from dlpool._core import Buffer, Capture, DeviceError, InstallError, OutOfMemoryError, Pool
+from dlpool._core import (
+    Buffer,
+    Capture,
+    DeviceError,
+    InstallError,
+    OutOfMemoryError,
+    Pool,
+    asarray,
+    empty,
+    get_pool,
+    zeros,
+)
 from dlpool._core import __version__ as __version__
 from dlpool._devices import Device, devices, get_device, set_device
 from dlpool._install import install
-from dlpool._jax import CopyWarning, device_get, device_put
+from dlpool._jax import CopyWarning
 from dlpool._prefetch import prefetch
 from dlpool._record import record
 from dlpool._share import Handle, open
-from dlpool._shared import asarray, empty, get_pool, zeros
-from dlpool._stack import stack
 from dlpool._stats import Stats
 
 __all__ = [

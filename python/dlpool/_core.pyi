@@ -29,12 +29,14 @@ __all__ = [
     "Trace",
     "__version__",
     "add_site",
+    "asarray",
     "check_xla_cpu",
     "choice",
     "copy",
     "create_stream",
     "device_name",
     "download",
+    "empty",
     "forgotten_locks",
     "gather",
     "get_pool",
@@ -45,7 +47,8 @@ __all__ = [
     "open_shared",
     "opencl_buffer",
     "opencl_queue",
-    "pools_by_name",
+    "pool_table",
+    "pools",
     "redirect_xla_cuda",
     "reset",
     "serve_numpy",
@@ -57,6 +60,7 @@ __all__ = [
     "unclaimed",
     "wrong_type",
     "xla_has_asked",
+    "zeros",
 ]
 __version__: str
 
@@ -255,6 +259,7 @@ class Buffer:
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
     def _export(self, writable: bool) -> Export: ...
     def _export_frozen(self, stream: int | None) -> object: ...
+    def _view(self) -> NDArray[Any]: ...
     def _duplicate(self) -> Buffer: ...
     def _check_readable(self) -> None: ...
     @property
@@ -321,7 +326,38 @@ def copy(target: Buffer, offset: int, source: Buffer, start: int) -> None: ...
 def gather(batch: Buffer, arrays: Sequence[object]) -> bool: ...
 def download(value: object) -> Any: ...
 def get_pool(device: _Device = None) -> Pool: ...
-def pools_by_name() -> dict[str, Pool]: ...
+def pools() -> list[Pool]: ...
+def pool_table() -> dict[object, Pool]: ...
+def empty(
+    shape: _Shape,
+    dtype: DTypeLike,
+    *,
+    device: _Device = None,
+    stream: _Stream | None = None,
+    timeout: float | None = 0,
+    tag: str | None = None,
+    shared: bool = False,
+) -> Buffer: ...
+def zeros(
+    shape: _Shape,
+    dtype: DTypeLike,
+    *,
+    device: _Device = None,
+    stream: _Stream | None = None,
+    timeout: float | None = 0,
+    tag: str | None = None,
+    shared: bool = False,
+) -> Buffer: ...
+def asarray(
+    x: Any,
+    dtype: DTypeLike | None = None,
+    *,
+    device: _Device = None,
+    stream: _Stream | None = None,
+    timeout: float | None = 0,
+    tag: str | None = None,
+    shared: bool = False,
+) -> Buffer: ...
 def limit_new_pools(limit: int | None) -> None: ...
 def choice(name: str, value: object) -> bool | None: ...
 def integer(name: str, value: object) -> int: ...

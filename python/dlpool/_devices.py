@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from dlpool import _core
-from dlpool._shared import get_pool, pools
+from dlpool._core import get_pool, pools
 
 if TYPE_CHECKING:
     from dlpool._core import _Device

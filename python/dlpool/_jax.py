@@ -1,16 +1,14 @@
-"""Buffers to JAX, and JAX's arrays to the host. JAX itself is imported on first use."""
+"""Buffers to JAX. JAX itself is imported on first use."""
 
 from __future__ import annotations
 
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from dlpool._core import Buffer, Pool, choice, device_name, download
-from dlpool._shared import get_pool
+from dlpool._core import Buffer, Pool, choice, device_name, get_pool
 
 if TYPE_CHECKING:
     import jax
@@ -102,7 +100,9 @@ def _share(buf: Buffer, target: Any) -> jax.Array:
         index = 0 if target is None else target.local_hardware_id
         array = jax.dlpack.from_dlpack(_Handoff(buf, (DLPACK_CPU, index)))
     else:
-        array = device_put(buf, target)
+        from dlpool._put import put
+
+        array = put(buf, target, local=False)
     return array
 
 
@@ -202,40 +202,3 @@ def frozen(buf: Buffer, copy: bool | None) -> Buffer:
     private = buf._duplicate()
     private._freeze()
     return private
-
-
-def device_put(tree: Any, device: Any = None, *, local: bool = False) -> Any:
-    """Like `jax.device_put`, but takes buffers too, and has read its sources when it returns.
-
-    Buffers are shared and frozen as by `to_jax`. Other arrays are copied into the pool: for a GPU,
-    into pinned blocks, from which the upload goes on in the background.
-
-    Args:
-        device: A device, a sharding, or a tree of them that is a prefix of `tree`. With None, the
-            arrays are on JAX's default device, uncommitted.
-        local: For a sharding over several processes, whether each leaf is only this process's part
-            of the global array, as in `jax.make_array_from_process_local_data`.
-    """
-    from dlpool._put import put
-
-    return put(tree, device, local)
-
-
-def device_get(tree: Any) -> Any:
-    """Like `jax.device_get`, but takes buffers too, and downloads from a GPU into pinned blocks.
-
-    What is on the host already is not copied.
-    """
-    if isinstance(tree, Buffer):
-        return tree.numpy()
-    import jax
-
-    def get(leaf: Any) -> Any:
-        if isinstance(leaf, Buffer):
-            return leaf.numpy()
-        if isinstance(leaf, jax.Array):
-            with suppress(TypeError):  # JAX fetches the dtypes that no buffer holds.
-                return download(leaf)
-        return leaf
-
-    return jax.device_get(jax.tree.map(get, tree))

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 import sys
 
-from dlpool._core import Pool, create_stream
-from dlpool._shared import get_pool
+from dlpool._core import Pool, create_stream, get_pool
 
 FIRST_SAFE_PLUGIN = (0, 11, 1)
 # JAX hands out four streams in turn. Asking more often allows for a version that has more.
@@ -48,11 +47,16 @@ class JaxDevice:
 _devices: dict[int, JaxDevice] = {}
 
 
+def has_started() -> bool:
+    """Whether JAX has a CUDA backend by now."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bridge is not None and "cuda" in bridge._backends
+
+
 def owner_of(stream: int, index: int) -> JaxDevice | None:
     """Returns JAX's view of a GPU if `stream` is one that JAX imports on. It starts no backend."""
     if index not in _devices:
-        bridge = sys.modules.get("jax._src.xla_bridge")
-        if bridge is None or "cuda" not in bridge._backends:
+        if not has_started():
             return None
         _devices.setdefault(index, JaxDevice(index))
     return _devices[index] if stream in _devices[index].import_streams else None

@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from dlpool import _share
-from dlpool._core import Buffer
-from dlpool._shared import get_pool
+from dlpool._core import Buffer, get_pool
 
 # A pipe holds this much. A sender of more has to wait for the reader, by value or by handle.
 HANDLE_BYTES = 64 << 10

@@ -21,8 +21,8 @@ from jax._src.core import trace_state_clean
 from jax._src.interpreters.pxla import batched_device_put
 from jax._src.sharding_impls import local_to_global_shape
 
+from dlpool._core import get_pool
 from dlpool._jax import jax_device, pool_name
-from dlpool._shared import get_pool
 
 Shape = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., Any])

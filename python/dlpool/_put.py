@@ -9,12 +9,11 @@ import jax
 import numpy as np
 
 from dlpool import _core
-from dlpool._core import Buffer, OutOfMemoryError
+from dlpool._core import Buffer, OutOfMemoryError, get_pool
 from dlpool._jax import frozen, import_cuda, on_host, pool_name
 from dlpool._jax_cuda import upload_stream
 from dlpool._leaves import as_numpy, blame, path_of
 from dlpool._placement import Part, Placement, Target, explicit_device_put_scope, target_for
-from dlpool._shared import get_pool
 
 Array = np.ndarray[Any, Any]
 
@@ -121,7 +120,7 @@ def _lasting(leaf: Any) -> Any:
 
 
 def _frozen_view(buf: Buffer) -> Array:
-    return frozen(on_host(buf), None).numpy()
+    return frozen(on_host(buf), None)._view()
 
 
 def _place(source: Array | Buffer, placement: Placement) -> Any:
@@ -143,12 +142,12 @@ def _place(source: Array | Buffer, placement: Placement) -> Any:
 
 
 def _view(source: Array | Buffer) -> Array:
-    return on_host(source).numpy() if isinstance(source, Buffer) else source
+    return on_host(source)._view() if isinstance(source, Buffer) else source
 
 
 def _snapshot(shard: Array, placement: Placement) -> Array:
     """A copy in a host block of its own, which JAX on the CPU uses as it is."""
-    return get_pool("host").asarray(shard, placement.dtype).numpy()
+    return get_pool("host").asarray(shard, placement.dtype)._view()
 
 
 def _upload(source: Array | Buffer, placement: Placement) -> list[jax.Array]:

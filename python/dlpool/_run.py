@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from dlpool import _shared
+from dlpool import _core
 from dlpool._core import InstallError, size_text
 from dlpool._install import FRAMEWORKS, find_sites, install, installed
 from dlpool._record import record
@@ -54,7 +54,7 @@ class _InstallOnImport:
 
 
 def start(limit: int | None, stats: bool, trace: str | None) -> None:
-    _shared.limit_new_pools(limit)
+    _core.limit_new_pools(limit)
     sys.meta_path.insert(0, _InstallOnImport(trace is not None))
     if trace is not None:
         recording = record(trace)
@@ -72,7 +72,7 @@ def _print_summary(pid: int) -> None:
     if os.getpid() != pid:
         return
     lines = [f"dlpool: installed into {', '.join(installed()) or 'nothing'}"]
-    for pool in _shared.pools():
+    for pool in _core.pools():
         stats = pool.stats()
         requests = stats.hits + stats.misses
         lines.append(

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from dlpool import _core
-from dlpool._core import Buffer, wrong_type
+from dlpool._core import Buffer, get_pool, wrong_type
 from dlpool._core import unclaimed as unclaimed
-from dlpool._shared import get_pool
 
 
 class Handle(NamedTuple):

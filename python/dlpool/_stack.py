@@ -2,53 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import Any
 
-from dlpool import _core
-from dlpool._core import Buffer, Pool
+import jax
+import numpy as np
+from jax.tree_util import tree_flatten, tree_structure, treedef_tuple
+
+from dlpool._core import Buffer, Pool, gather, get_pool
+from dlpool._leaves import as_numpy, blame, path_of
 from dlpool._pickling import goes_by_handle, in_worker
-from dlpool._shared import get_pool
 
-if TYPE_CHECKING:
-    from dlpool._core import _Device
+_shape_of, _dtype_of = attrgetter("shape"), attrgetter("dtype")
 
 
-def stack(samples: Iterable[Any], *, device: _Device = "host") -> Any:
-    """Collates pytrees into one pytree of buffers, each leaf as `numpy.stack` would.
-
-    It serves as PyTorch's `collate_fn` and as Grain's `batch_fn`. In a worker process, large
-    buffers are shared, so that `multiprocessing` passes them on without a copy.
-
-    Args:
-        samples: Trees of one structure, whose leaves are arrays or numbers.
-        device: Where the buffers are. "pinned" saves a copy on the way to a GPU.
-    """
-    from jax.tree_util import tree_flatten
-
-    from dlpool._leaves import blame, path_of
-
-    samples, pool = list(samples), get_pool(device)
+def collate(samples: tuple[Any, ...], pool: Pool) -> Any:
     if not samples:
         raise ValueError("stack needs at least one sample")
-    rows, structures = zip(*map(tree_flatten, samples), strict=True)
-    if structures.count(structures[0]) != len(samples):
-        raise ValueError(_difference(samples, structures))
+    (leaves, whole), structure = tree_flatten(samples), tree_structure(samples[0])
+    if whole != treedef_tuple([structure] * len(samples)):
+        raise ValueError(_difference(samples, whole.children()))
+    width = structure.num_leaves
     buffers: list[Buffer] = []
     try:
-        for column in zip(*rows, strict=True):
-            buffers.append(_stack(column, pool))
+        for at in range(width):
+            buffers.append(_stack(leaves[at::width], pool))
     except Exception as error:
         blame(f"sample{path_of(samples[0], len(buffers))}", error)
         buffers.clear()
         raise
-    return structures[0].unflatten(buffers)
+    return structure.unflatten(buffers)
 
 
-def _difference(samples: list[Any], structures: Sequence[Any]) -> str:
-    import jax
-
+def _difference(samples: Sequence[Any], structures: Sequence[Any]) -> str:
     at = next(at for at, each in enumerate(structures) if each != structures[0])
     first, other = (
         {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(samples[index])}
@@ -61,22 +49,32 @@ def _difference(samples: list[Any], structures: Sequence[Any]) -> str:
     return f"sample{path}: it is a leaf of sample {has}, but not of sample {lacks}"
 
 
-def _stack(column: Sequence[Any], pool: Pool) -> Buffer:
-    import numpy as np
+def _stack(column: list[Any], pool: Pool) -> Buffer:
+    kind, *other_kinds = set(map(type, column))
+    if not other_kinds and issubclass(kind, (int, float, np.number, np.bool)):
+        numbers = np.array(column)
+        buf = _new(pool, numbers.shape, numbers.dtype)
+        buf[...] = numbers
+    else:
+        arrays = list(map(as_numpy, column)) if other_kinds or kind is not np.ndarray else column
+        shape = len(arrays), *_one_shape(arrays)
+        buf = _new(pool, shape, np.result_type(*set(map(_dtype_of, arrays))))
+        if not gather(buf, arrays):
+            np.stack(arrays, out=buf.numpy())
+    return buf if buf.pool is pool else pool.asarray(buf)
 
-    from dlpool._leaves import as_numpy
 
-    arrays = [leaf if type(leaf) is np.ndarray else as_numpy(leaf) for leaf in column]
-    shape = arrays[0].shape
-    for at, array in enumerate(arrays):
-        if array.shape != shape:
-            raise ValueError(f"its shape is {array.shape} in sample {at}, but {shape} in sample 0")
-    dtypes = {array.dtype for array in arrays}
-    dtype = np.result_type(*dtypes)
-    direct = pool.device in ("host", "pinned")
-    home, nbytes = pool if direct else get_pool("host"), len(arrays) * prod(shape) * dtype.itemsize
-    shared = pool.device == "host" and in_worker() and goes_by_handle(nbytes)
-    buf = home.empty((len(arrays), *shape), dtype, shared=shared)
-    if not _core.gather(buf, arrays):
-        np.stack(arrays, out=buf.numpy())
-    return buf if direct else pool.asarray(buf)
+def _one_shape(arrays: list[Any]) -> tuple[int, ...]:
+    shapes: list[tuple[int, ...]] = list(map(_shape_of, arrays))
+    if shapes.count(first := shapes[0]) != len(shapes):
+        at = next(at for at, shape in enumerate(shapes) if shape != first)
+        raise ValueError(f"its shape is {shapes[at]} in sample {at}, but {first} in sample 0")
+    return first
+
+
+def _new(pool: Pool, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+    """A buffer on the host, for a batch that is bound for `pool`."""
+    if pool.device != "host":
+        return (pool if pool.device == "pinned" else get_pool("host")).empty(shape, dtype)
+    shared = in_worker() and goes_by_handle(prod(shape) * dtype.itemsize)
+    return pool.empty(shape, dtype, shared=shared)

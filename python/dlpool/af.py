@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, SupportsIndex
 from weakref import WeakSet
 
 from dlpool import _core, _devices
-from dlpool._core import Buffer, Pool, integer, wrong_type
+from dlpool._core import Buffer, Pool, get_pool, integer, pools, wrong_type
 from dlpool._info import memory_text
 from dlpool._locks import lock_for
-from dlpool._shared import get_pool, pools
 
 if TYPE_CHECKING:
     from dlpool._core import _Device, _Size

@@ -5,8 +5,7 @@ from typing import Any
 
 import cupy
 
-from dlpool._core import Buffer, OutOfMemoryError
-from dlpool._shared import get_pool
+from dlpool._core import Buffer, OutOfMemoryError, get_pool
 
 
 def prepare() -> Callable[[], None]:

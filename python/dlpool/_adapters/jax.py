@@ -14,9 +14,8 @@ from jax._src import xla_bridge
 from jaxlib import xla_client
 
 from dlpool import _core
-from dlpool._core import InstallError
+from dlpool._core import InstallError, get_pool
 from dlpool._jax_cuda import jax_versions
-from dlpool._shared import get_pool
 
 OLDEST, FIRST_UNKNOWN = (0, 10, 2), (0, 13)
 PROBE_BYTES = 1 << 20

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dlpool._core import InstallError, serve_numpy
-from dlpool._shared import get_pool
+from dlpool._core import InstallError, get_pool, serve_numpy
 
 
 def prepare() -> Callable[[], None]:

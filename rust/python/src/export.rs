@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use dlpool_backends::Device;
 use dlpool_backends::transfer::{Side, Whose};
 use dlpool_core::{Hold, Pool, Stream};
+use once_cell::race::OnceBox;
 use pyo3::ffi;
 use pyo3::prelude::*;
 
@@ -44,8 +45,7 @@ pub struct Export {
     pub device: Device,
     stream: Option<Stream>,
     pub layout: Layout,
-    /// In bytes. A view points into these.
-    pub strides: Dims,
+    strides: OnceBox<Dims>,
 }
 
 impl Export {
@@ -57,7 +57,7 @@ impl Export {
         hold: Hold,
         layout: Layout,
     ) -> Self {
-        let (lease, strides) = (Lease::new(pool, hold), layout.strides(layout.dtype.itemsize));
+        let (lease, strides) = (Lease::new(pool, hold), OnceBox::new());
         Self { lease, scoped: false.into(), device, stream, layout, strides }
     }
 
@@ -81,6 +81,11 @@ impl Export {
         self.hold().is_writer()
     }
 
+    /// In bytes. Views point into these.
+    pub fn strides(&self) -> &[isize] {
+        self.strides.get_or_init(|| Box::new(self.layout.strides(self.layout.dtype.itemsize)))
+    }
+
     pub fn side(&self) -> Side<'_> {
         let block = Some((&**self.pool(), self.hold()));
         Side { device: self.device, addr: self.addr(), block, stream: self.stream }
@@ -89,9 +94,7 @@ impl Export {
     /// Makes `stream`, or else the calling thread, wait for work that is pending on the block.
     #[inline]
     pub fn wait(&self, py: Python<'_>, whose: Whose, stream: Option<&Stream>) -> PyResult<()> {
-        if self.device == Device::Host
-            || self.stream.is_none() && self.pool().pending(self.hold()).is_none()
-        {
+        if self.side().is_idle() {
             return Ok(());
         }
         py.detach(|| self.side().wait(whose, stream)).or_raise()
@@ -107,6 +110,16 @@ impl Export {
         stream::present(py, self.pool(), stream)?;
         self.wait(py, whose, Some(stream))?;
         self.add_use(stream)
+    }
+
+    /// Waits for the contents, and lets any stream use the block.
+    pub fn admit_any(&self, py: Python<'_>) -> PyResult<()> {
+        let capturing = self.side().stream_now().or_raise()?.is_some_and(|s| s.is_capturing());
+        self.wait(py, if capturing { Whose::Own } else { Whose::All }, None)?;
+        if self.device.has_streams() {
+            self.add_use(&Stream::UNKNOWN)?;
+        }
+        Ok(())
     }
 
     pub fn lease(&self) -> Lease {

@@ -1,5 +1,7 @@
 //! A shape and a dtype, in C order.
 
+use std::array;
+
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyList, PyRange, PyTuple};
@@ -14,6 +16,17 @@ const MAX_DIMS: usize = 64;
 /// Signed, as DLPack and the buffer protocol want them.
 pub type Dims = SmallVec<[isize; 4]>;
 
+/// Copies a few lengths sooner than `SmallVec`'s own ways, which loop or call `memcpy`.
+#[inline(always)]
+pub fn dims(lengths: &[isize]) -> Dims {
+    match lengths.len() {
+        ndim @ ..=4 => {
+            Dims::from_buf_and_len(array::from_fn(|at| *lengths.get(at).unwrap_or(&0)), ndim)
+        }
+        _ => Dims::from_slice(lengths),
+    }
+}
+
 #[derive(PartialEq)]
 pub struct Layout {
     pub shape: Dims,
@@ -22,10 +35,9 @@ pub struct Layout {
 }
 
 impl Clone for Layout {
-    /// A `SmallVec` would clone its items one by one.
-    #[inline]
+    #[inline(always)]
     fn clone(&self) -> Self {
-        Self { shape: Dims::from_slice(&self.shape), ..*self }
+        Self { shape: dims(&self.shape), ..*self }
     }
 }
 
@@ -38,7 +50,7 @@ impl Layout {
     /// Takes lengths that are not negative.
     #[inline]
     pub fn new(shape: &[isize], dtype: &'static DType) -> PyResult<Self> {
-        Ok(Self { shape: Dims::from_slice(shape), dtype, nbytes: bytes_in(shape, dtype)? })
+        Ok(Self { shape: dims(shape), dtype, nbytes: bytes_in(shape, dtype)? })
     }
 
     #[inline]
@@ -75,11 +87,11 @@ impl Layout {
     }
 
     /// The strides, for elements that are `unit` apart.
-    #[inline]
+    #[inline(always)]
     pub fn strides(&self, unit: usize) -> Dims {
-        let mut strides: Dims = smallvec![unit as isize; self.shape.len()];
-        for axis in (1..self.shape.len()).rev() {
-            strides[axis - 1] = strides[axis] * self.shape[axis].max(1);
+        let (mut strides, mut next) = (dims(&self.shape), unit as isize);
+        for stride in strides.iter_mut().rev() {
+            (*stride, next) = (next, next * (*stride).max(1));
         }
         strides
     }

@@ -39,9 +39,18 @@ impl Side<'_> {
             .transpose()
     }
 
+    /// Whether no work can be pending on this memory.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.device == Device::Host
+            || self
+                .block
+                .is_none_or(|(pool, hold)| self.stream.is_none() && pool.pending(hold).is_none())
+    }
+
     /// Makes `stream`, or else the host, wait for work that is pending on this memory.
     pub fn wait(&self, whose: Whose, stream: Option<&Stream>) -> Result<(), Error> {
-        let Some((pool, hold)) = self.block else { return Ok(()) };
+        let Some((pool, hold)) = self.block.filter(|_| !self.is_idle()) else { return Ok(()) };
         if let Some(event) = pool.pending(hold) {
             event.wait(stream.filter(|stream| !stream.is_capturing()))?;
         }

@@ -82,6 +82,7 @@ impl Buffer {
     }
 
     /// The stream that may have work on the block without having said so.
+    #[inline]
     fn own_stream(&self) -> PyResult<Option<Stream>> {
         let (pool, named) = (self.pool.get(), self.named.as_deref().copied());
         match pool.device {
@@ -123,7 +124,7 @@ impl Buffer {
     }
 
     /// A new hold on the block. It may write if `writable` is set and the block is not frozen.
-    #[inline]
+    #[inline(always)]
     pub fn export(&self, writable: bool) -> PyResult<Export> {
         let pool = self.pool.get();
         pool.core.usable().or_raise()?;
@@ -135,16 +136,11 @@ impl Buffer {
 
     /// A new hold for a consumer that names no stream: the contents are ready, and any stream may
     /// come to use them.
-    #[inline]
+    #[inline(always)]
     pub fn lend(&self, py: Python<'_>, writable: bool) -> PyResult<Export> {
         let export = self.export(writable)?;
-        if !export.device.has_streams() {
-            export.wait(py, Whose::All, None)?;
-        } else {
-            let capturing =
-                export.side().stream_now().or_raise()?.is_some_and(|s| s.is_capturing());
-            export.wait(py, if capturing { Whose::Own } else { Whose::All }, None)?;
-            export.add_use(&Stream::UNKNOWN)?;
+        if export.device != Device::Host {
+            export.admit_any(py)?;
         }
         Ok(export)
     }

@@ -286,6 +286,11 @@ impl Buffer {
         dlpack::export_frozen(py, self, stream)
     }
 
+    /// A read-only array over a buffer that is on the host.
+    fn _view<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        read::array_over(py, self.lend(py, false)?)
+    }
+
     fn _duplicate<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
         Self::duplicate(slf)
     }

@@ -86,7 +86,7 @@ pub unsafe fn fill(
             view.ndim = layout.shape.len() as c_int;
             view.shape = layout.shape.as_ptr().cast_mut();
             if asks(ffi::PyBUF_STRIDES) {
-                view.strides = export.strides.as_ptr().cast_mut();
+                view.strides = export.strides().as_ptr().cast_mut();
             }
             if let Some(format) = layout.dtype.format.filter(|_| asks(ffi::PyBUF_FORMAT)) {
                 view.format = format.as_ptr().cast_mut();

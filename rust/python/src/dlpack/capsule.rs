@@ -12,7 +12,7 @@ use pyo3::types::PyCapsule;
 
 use super::{CUDA, DlDevice};
 use crate::export::{Export, Lease};
-use crate::layout::Dims;
+use crate::layout::{Dims, dims};
 
 /// The version that added the float8 types.
 const VERSION: [u32; 2] = [1, 1];
@@ -94,12 +94,13 @@ unsafe extern "C" fn delete_if_unused<M: Managed>(capsule: *mut ffi::PyObject) {
     }
 }
 
+#[inline]
 fn wrap<'py, M: Managed>(
     py: Python<'py>,
     export: Export,
     managed: M,
 ) -> PyResult<Bound<'py, PyCapsule>> {
-    let (shape, strides) = (Dims::from_slice(&export.layout.shape), export.layout.strides(1));
+    let (shape, strides) = (dims(&export.layout.shape), export.layout.strides(1));
     let owned = NonNull::from(Box::leak(Box::new(Owned {
         managed,
         shape,
@@ -117,6 +118,7 @@ fn wrap<'py, M: Managed>(
 }
 
 /// Makes a capsule: a versioned one if there are `flags`.
+#[inline]
 pub fn new<'py>(
     py: Python<'py>,
     export: Export,
@@ -152,12 +154,12 @@ pub fn cuda_bytes(capsule: &Bound<'_, PyCapsule>) -> PyResult<Option<(Device, us
     let managed = capsule.pointer_checked(Some(Unversioned::NAME))?;
     // SAFETY: a capsule of this name holds such a tensor, whose first field this is.
     let tensor = unsafe { managed.cast::<Tensor>().as_ref() };
-    let dims = |first: *const isize| match first.is_null() {
+    let axes = |first: *const isize| match first.is_null() {
         true => &[][..],
         // SAFETY: DLPack gives `ndim` lengths, and as many strides or none.
         false => unsafe { slice::from_raw_parts(first, tensor.ndim as usize) },
     };
-    let (shape, strides) = (dims(tensor.shape), dims(tensor.strides));
+    let (shape, strides) = (axes(tensor.shape), axes(tensor.strides));
     let elements: isize = shape.iter().product();
     let in_c_order = strides.iter().enumerate().all(|(axis, &stride)| {
         elements == 0 || shape[axis] == 1 || stride == shape[axis + 1..].iter().product::<isize>()

@@ -72,7 +72,9 @@ pub fn export<'py>(
 ) -> PyResult<Bound<'py, PyCapsule>> {
     let (py, buffer, home) = (slf.py(), slf.get(), slf.get().home());
     let (order, copy) = (Order::parse(stream, home)?, args::choice("copy", copy)?);
-    buffer.check_readable()?;
+    if buffer.on_gpu() {
+        buffer.check_readable()?;
+    }
     let version = max_version.map(|version| args::pair("max_version", version)).transpose()?;
     let versioned = version.is_some_and(|(major, _)| major >= 1);
     let own = device_of(home);
@@ -115,7 +117,7 @@ pub fn export_frozen<'py>(
 }
 
 /// A hold for a consumer, with the contents ready in its order.
-#[inline]
+#[inline(always)]
 fn lend(py: Python<'_>, buffer: &Buffer, order: Order) -> PyResult<Export> {
     match buffer.home() {
         Device::Cuda(index) => lend_on_gpu(py, buffer, index, order),

@@ -2,7 +2,7 @@
 
 mod life;
 mod request;
-mod shared;
+pub mod shared;
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ use crate::{adopt, interpreter, site, stream};
 use life::Overrides;
 pub use life::drop_core;
 pub use request::Keywords;
-pub use shared::{get_pool, limit_new_pools, pools_by_name, shared_pool};
+pub use shared::shared_pool;
 
 /// A private, thread-safe pool of one device's memory. `get_pool` gives the shared ones.
 ///

@@ -5,18 +5,19 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dlpool_backends::Device;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict, PyString};
+use pyo3::types::{IntoPyDict, PyDict, PyInt, PyString};
 
 use super::Pool;
-use crate::args::{self, Arg};
+use crate::args::{self, Arg, Given};
+use crate::buffer::Buffer;
 use crate::cached::Cached;
 
 const NO_LIMIT: usize = usize::MAX;
 static LIMIT: AtomicUsize = AtomicUsize::new(NO_LIMIT);
 
-/// The shared pools that exist, under each spelling of their devices' names that has been used.
+/// The shared pools that exist, under their `key` and each name by which they have been asked for.
 #[pyfunction]
-pub fn pools_by_name(py: Python<'_>) -> &Bound<'_, PyDict> {
+pub fn pool_table(py: Python<'_>) -> &Bound<'_, PyDict> {
     static POOLS: Cached<PyDict> = Cached::new();
     let Ok(pools) = POOLS.get(py, || Ok::<_, Infallible>(PyDict::new(py)));
     pools
@@ -28,15 +29,38 @@ pub fn limit_new_pools(limit: Option<usize>) {
     LIMIT.store(limit.unwrap_or(NO_LIMIT), Ordering::Relaxed);
 }
 
+/// The shared pools that exist.
+#[pyfunction]
+pub fn pools(py: Python<'_>) -> Vec<Bound<'_, PyAny>> {
+    pool_table(py)
+        .iter()
+        .filter(|(key, _)| key.is_instance_of::<PyInt>())
+        .map(|(_, pool)| pool)
+        .collect()
+}
+
+/// A device as a number, which is made and looked up far sooner than its name.
+fn key(device: Device) -> u64 {
+    let (kind, index) = match device {
+        Device::Host => (0, 0),
+        Device::Pinned => (1, 0),
+        Device::Cuda(index) => (2, index),
+        Device::OpenCl(index) => (3, index),
+        Device::OpenClPinned(index) => (4, index),
+    };
+    u64::from(index) << 3 | kind
+}
+
 pub fn shared_pool(py: Python<'_>, device: Device) -> PyResult<Bound<'_, Pool>> {
-    let (pools, name) = (pools_by_name(py), PyString::new(py, &device.to_string()));
-    if let Some(pool) = pools.get_item(&name)? {
+    if let Some(pool) = pool_table(py).get_item(key(device))? {
         return Ok(pool.cast_into()?);
     }
     let limit = Some(LIMIT.load(Ordering::Relaxed)).filter(|&limit| limit != NO_LIMIT);
-    let new = py.get_type::<Pool>().call((&name,), Some(&[("limit", limit)].into_py_dict(py)?))?;
+    let new = py
+        .get_type::<Pool>()
+        .call((device.to_string(),), Some(&[("limit", limit)].into_py_dict(py)?))?;
     // Threads that race here all get the first pool; the others never held memory.
-    Ok(pools.call_method1("setdefault", (name, new))?.cast_into()?)
+    Ok(pool_table(py).call_method1("setdefault", (key(device), new))?.cast_into()?)
 }
 
 /// Returns the process's shared pool for a device.
@@ -50,10 +74,70 @@ pub fn get_pool<'py>(py: Python<'py>, device: Option<Arg<'_, 'py>>) -> PyResult<
     let Some(name) = device.filter(|device| device.is_exact_instance_of::<PyString>()) else {
         return shared_pool(py, args::device(py, device)?);
     };
-    if let Some(pool) = pools_by_name(py).get_item(name)? {
+    if let Some(pool) = pool_table(py).get_item(name)? {
         return Ok(pool.cast_into()?);
     }
     let pool = shared_pool(py, args::device(py, device)?)?;
-    pools_by_name(py).set_item(name, &pool)?;
+    pool_table(py).set_item(name, &pool)?;
     Ok(pool)
+}
+
+/// Returns a buffer from the device's shared pool. Its contents are undefined.
+#[pyfunction]
+#[pyo3(signature = (
+    shape, dtype, *, device=None, stream=None, timeout=Given(None), tag=None, shared=false
+))]
+#[pyo3(
+    text_signature = "(shape, dtype, *, device=None, stream=None, timeout=0, tag=None, shared=False)"
+)]
+pub fn empty<'py>(
+    shape: Arg<'_, 'py>,
+    dtype: Arg,
+    device: Option<Arg<'_, 'py>>,
+    stream: Option<Arg>,
+    timeout: Given,
+    tag: Option<Arg>,
+    shared: bool,
+) -> PyResult<Bound<'py, Buffer>> {
+    Pool::empty(&get_pool(shape.py(), device)?, shape, dtype, stream, timeout, tag, shared)
+}
+
+/// Returns a buffer from the device's shared pool in which every byte is zero.
+#[pyfunction]
+#[pyo3(signature = (
+    shape, dtype, *, device=None, stream=None, timeout=Given(None), tag=None, shared=false
+))]
+#[pyo3(
+    text_signature = "(shape, dtype, *, device=None, stream=None, timeout=0, tag=None, shared=False)"
+)]
+pub fn zeros<'py>(
+    shape: Arg<'_, 'py>,
+    dtype: Arg,
+    device: Option<Arg<'_, 'py>>,
+    stream: Option<Arg>,
+    timeout: Given,
+    tag: Option<Arg>,
+    shared: bool,
+) -> PyResult<Bound<'py, Buffer>> {
+    Pool::zeros(&get_pool(shape.py(), device)?, shape, dtype, stream, timeout, tag, shared)
+}
+
+/// Returns a copy of an array in a buffer from the device's shared pool.
+#[pyfunction]
+#[pyo3(signature = (
+    x, dtype=None, *, device=None, stream=None, timeout=Given(None), tag=None, shared=false
+))]
+#[pyo3(
+    text_signature = "(x, dtype=None, *, device=None, stream=None, timeout=0, tag=None, shared=False)"
+)]
+pub fn asarray<'py>(
+    x: Arg<'_, 'py>,
+    dtype: Option<Arg>,
+    device: Option<Arg<'_, 'py>>,
+    stream: Option<Arg>,
+    timeout: Given,
+    tag: Option<Arg>,
+    shared: bool,
+) -> PyResult<Bound<'py, Buffer>> {
+    Pool::asarray(&get_pool(x.py(), device)?, x, dtype, stream, timeout, tag, shared)
 }

@@ -1,0 +1,67 @@
+"""The calls on trees of arrays. What does their work needs JAX, and is imported on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from dlpool import _jax_cuda
+from dlpool._core import Buffer, download, get_pool
+
+if TYPE_CHECKING:
+    from dlpool._core import _Device
+
+
+def stack(samples: Iterable[Any], *, device: _Device = "host") -> Any:
+    """Collates pytrees into one pytree of buffers, each leaf as `numpy.stack` would.
+
+    It serves as PyTorch's `collate_fn` and as Grain's `batch_fn`. In a worker process, large
+    buffers are shared, so that `multiprocessing` passes them on without a copy.
+
+    Args:
+        samples: Trees of one structure, whose leaves are arrays or numbers.
+        device: Where the buffers are. "pinned" saves a copy on the way to a GPU.
+    """
+    from dlpool._stack import collate
+
+    return collate(tuple(samples), get_pool(device))
+
+
+def device_put(tree: Any, device: Any = None, *, local: bool = False) -> Any:
+    """Like `jax.device_put`, but takes buffers too, and has read its sources when it returns.
+
+    Buffers are shared and frozen as by `to_jax`. Other arrays are copied into the pool: for a GPU,
+    into pinned blocks, from which the upload goes on in the background.
+
+    Args:
+        device: A device, a sharding, or a tree of them that is a prefix of `tree`. With None, the
+            arrays are on JAX's default device, uncommitted.
+        local: For a sharding over several processes, whether each leaf is only this process's part
+            of the global array, as in `jax.make_array_from_process_local_data`.
+    """
+    from dlpool._put import put
+
+    return put(tree, device, local)
+
+
+def device_get(tree: Any) -> Any:
+    """Like `jax.device_get`, but takes buffers too, and downloads from a GPU into pinned blocks.
+
+    What is on the host already is not copied.
+    """
+    if isinstance(tree, Buffer):
+        return tree.numpy()
+    import jax
+
+    def get(leaf: Any) -> Any:
+        if isinstance(leaf, Buffer):
+            return leaf.numpy()
+        if isinstance(leaf, jax.Array):
+            with suppress(TypeError):  # JAX fetches the dtypes that no buffer holds.
+                return download(leaf)
+        return leaf
+
+    if _jax_cuda.has_started() or any(isinstance(x, Buffer) for x in jax.tree.leaves(tree)):
+        tree = jax.tree.map(get, tree)
+    return jax.device_get(tree)
