@@ -25,7 +25,7 @@ def test_daemon_threads_in_python_code_that_we_called_do_not_abort_the_exit():
                 sleep(0.001)
 
         class Slow:
-            __index__ = __float__ = stay
+            __index__ = __float__ = __array__ = stay
             dtype = platform = property(stay)
 
         class Owner:
@@ -40,6 +40,8 @@ def test_daemon_threads_in_python_code_that_we_called_do_not_abort_the_exit():
             lambda: pool.empty([Slow()], "int8"),
             lambda: pool.empty(1, Slow()),
             lambda: dlpool.Pool(Slow()),
+            lambda: pool.asarray([Slow()]),
+            lambda: kept[0].__setitem__(..., [Slow()]),
             lambda: pool.adopt(4096, 1, Owner()).release() or stay(),
             stay,
             lambda: [gc.collect(), gc.callbacks.append(stay), pool.objects()],

@@ -21,7 +21,9 @@ _shape_of, _dtype_of = attrgetter("shape"), attrgetter("dtype")
 def collate(samples: tuple[Any, ...], pool: Pool) -> Any:
     if not samples:
         raise ValueError("stack needs at least one sample")
-    (leaves, whole), structure = tree_flatten(samples), tree_structure(samples[0])
+    whole: Any
+    leaves, whole = tree_flatten(samples)
+    structure: Any = tree_structure(samples[0])
     if whole != treedef_tuple([structure] * len(samples)):
         raise ValueError(_difference(samples, whole.children()))
     width = structure.num_leaves

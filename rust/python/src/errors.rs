@@ -1,5 +1,7 @@
 //! Which Python exception each failure becomes.
 
+#![expect(clippy::disallowed_types, reason = "the import fills the exceptions' cells")]
+
 use dlpool_backends as backends;
 use dlpool_backends::share::OpenError;
 use dlpool_core::{Error, NativeError, OutOfMemory};

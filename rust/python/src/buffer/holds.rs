@@ -15,7 +15,7 @@ use crate::errors::OrRaise;
 use crate::export::Export;
 use crate::layout::Layout;
 use crate::pool::Pool;
-use crate::share::Sharing;
+use crate::share::{RawHandle, Sharing};
 
 impl Buffer {
     #[inline]
@@ -35,10 +35,6 @@ impl Buffer {
         self.pool.get().device
     }
 
-    pub fn on_gpu(&self) -> bool {
-        matches!(self.home(), Device::Cuda(_))
-    }
-
     pub(super) fn core(&self) -> &core::Pool {
         &self.pool.get().core
     }
@@ -54,18 +50,6 @@ impl Buffer {
 
     fn check_process(&self) -> PyResult<()> {
         self.sharing.as_ref().map_or(Ok(()), |sharing| sharing.check_process())
-    }
-
-    #[inline]
-    pub fn check_readable(&self) -> PyResult<()> {
-        if self.is_frozen()? && self.on_gpu() {
-            return Err(PyBufferError::new_err(
-                "this buffer's contents now belong to JAX, which may overwrite a donated array on \
-                 a GPU. Use the array that to_jax() returned; to_jax(copy=True) would have kept \
-                 both.",
-            ));
-        }
-        Ok(())
     }
 
     #[inline]
@@ -94,10 +78,6 @@ impl Buffer {
         }
     }
 
-    pub fn addr(&self) -> PyResult<usize> {
-        self.with_hold(Hold::addr)
-    }
-
     /// Whether the block would be released with this buffer. It does not call Python.
     pub fn is_sole_holder(&self) -> bool {
         let block = self.hold().as_ref().map(|hold| self.core().describe(hold));
@@ -123,17 +103,6 @@ impl Buffer {
         Ok(())
     }
 
-    /// A new hold on the block. It may write if `writable` is set and the block is not frozen.
-    #[inline(always)]
-    pub fn export(&self, writable: bool) -> PyResult<Export> {
-        let pool = self.pool.get();
-        pool.core.usable().or_raise()?;
-        self.check_process()?;
-        let stream = self.own_stream()?;
-        let hold = self.with_hold(|hold| pool.core.export(hold, writable))?;
-        Ok(Export::new(&pool.core, pool.device, stream, hold, self.layout.clone()))
-    }
-
     /// A new hold for a consumer that names no stream: the contents are ready, and any stream may
     /// come to use them.
     #[inline(always)]
@@ -154,9 +123,42 @@ impl Buffer {
         let _ = self.lasting_export.set(Py::new(py, self.lend(py, true)?)?);
         Ok(())
     }
+}
+
+#[pymethods]
+impl Buffer {
+    /// The address, without the bookkeeping of `ptr`.
+    #[getter(_address)]
+    pub fn addr(&self) -> PyResult<usize> {
+        self.with_hold(Hold::addr)
+    }
+
+    #[pyo3(name = "_check_readable")]
+    pub fn check_readable(&self) -> PyResult<()> {
+        if self.is_frozen()? && self.on_gpu() {
+            return Err(PyBufferError::new_err(
+                "this buffer's contents now belong to JAX, which may overwrite a donated array on \
+                 a GPU. Use the array that to_jax() returned; to_jax(copy=True) would have kept \
+                 both.",
+            ));
+        }
+        Ok(())
+    }
+
+    /// A new hold on the block. It may write if `writable` is set and the block is not frozen.
+    #[pyo3(name = "_export")]
+    #[inline(always)]
+    pub fn export(&self, writable: bool) -> PyResult<Export> {
+        let pool = self.pool.get();
+        pool.core.usable().or_raise()?;
+        self.check_process()?;
+        let stream = self.own_stream()?;
+        let hold = self.with_hold(|hold| pool.core.export(hold, writable))?;
+        Ok(Export::new(&pool.core, pool.device, stream, hold, self.layout.clone()))
+    }
 
     /// Makes the block read-only for good. Raises `BufferError` if something can write to it.
-    pub(super) fn freeze(&self) -> PyResult<()> {
+    fn _freeze(&self) -> PyResult<()> {
         let lasting = self.lasting_export.get().is_some_and(|export| export.get().writable());
         self.check_process()?;
         let outcome = self.with_hold(|hold| match &self.sharing {
@@ -173,6 +175,22 @@ impl Buffer {
                 Writer::Export => "a writable view or export of it is alive",
             })
         })
+    }
+
+    /// Undoes `_freeze`, unless the block has been exported since.
+    fn _thaw(&self) -> PyResult<()> {
+        self.with_hold(|hold| self.core().thaw(hold))
+    }
+
+    /// Offers the block to other processes: until this buffer is released or, to `hand_over` a
+    /// frozen one, until it has been opened.
+    fn _offer(&self, hand_over: bool) -> PyResult<RawHandle> {
+        let sharing = self.sharing.as_ref().filter(|sharing| sharing.is_owned);
+        let sharing = sharing.ok_or_else(|| {
+            PyValueError::new_err("only a buffer that was made with shared=True can be shared")
+        })?;
+        sharing.check_process()?;
+        self.with_hold(|hold| sharing.offer(&self.pool.get().core, hold, hand_over))?
     }
 }
 

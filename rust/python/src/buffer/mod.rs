@@ -1,29 +1,26 @@
-//! `dlpool.Buffer`: its signatures and their documentation.
+//! `dlpool.Buffer`: what it says about itself, and its locks.
 
 mod holds;
 mod read;
 pub mod view;
 mod write;
 
-use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Mutex, OnceLock};
 
+use dlpool_backends::Device;
 use dlpool_backends::transfer::Whose;
 use dlpool_core::{Hold, Stream, Target};
-use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict, PyTuple};
-use pyo3::{PyTraverseError, PyVisit, ffi};
+use pyo3::types::PyTuple;
+use pyo3::{PyTraverseError, PyVisit};
 
 use crate::allocate::run_upkeep;
-use crate::args::Arg;
-use crate::dlpack::{self, DlDevice};
 use crate::errors::OrRaise;
 use crate::export::Export;
 use crate::layout::Layout;
 use crate::pool::Pool;
-use crate::share::{RawHandle, Sharing};
+use crate::share::Sharing;
 use crate::{site, stream};
 pub use read::{download, staged};
 pub use write::asarray;
@@ -194,130 +191,13 @@ impl Buffer {
         self.release();
     }
 
-    /// Returns the contents as a NumPy array.
-    ///
-    /// On the host this is a view, which keeps the block in use, and is read-only once the buffer
-    /// is frozen. From a CUDA or OpenCL device it is a read-only copy.
-    fn numpy<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        Self::to_numpy(slf)
-    }
-
-    fn __setitem__(slf: &Bound<'_, Self>, key: Arg, value: Arg) -> PyResult<()> {
-        Self::assign(slf, key, value)
-    }
-
-    fn __delitem__(&self, _key: Arg) -> PyResult<()> {
-        Err(PyTypeError::new_err("a buffer's elements cannot be deleted"))
-    }
-
-    /// Returns a DLPack capsule, which shares the block and keeps it in use.
-    ///
-    /// On a GPU, `stream` waits for the buffer's pending work, and the block is not reused until
-    /// that stream has finished with it. The capsule of a frozen buffer is read-only, or a copy if
-    /// it has no version to say so.
-    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
-    fn __dlpack__<'py>(
-        slf: &Bound<'py, Self>,
-        stream: Option<Arg>,
-        max_version: Option<Arg>,
-        dl_device: Option<Arg>,
-        copy: Option<Arg>,
-    ) -> PyResult<Bound<'py, PyCapsule>> {
-        dlpack::export(slf, stream, max_version, dl_device, copy)
-    }
-
-    /// Returns DLPack's device type and index. Pinned memory counts as the CPU's, which every
-    /// consumer accepts.
-    fn __dlpack_device__(&self) -> DlDevice {
-        dlpack::device_of(self.home())
-    }
-
-    /// The CUDA array interface. It has no release, so reading it keeps the block in use, as if
-    /// written to, for as long as this object lives.
-    #[getter]
-    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        view::cuda_array_interface(py, self)
-    }
-
-    unsafe fn __getbuffer__(
-        &self,
-        py: Python<'_>,
-        view: *mut ffi::Py_buffer,
-        flags: c_int,
-    ) -> PyResult<()> {
-        // SAFETY: Python passes a view to be filled.
-        unsafe { view::of_buffer(py, self, view, flags) }
-    }
-
-    /// Never called, since the owner of each view is an `Export`. `np.frombuffer` keeps its view
-    /// only if this slot is filled.
-    unsafe fn __releasebuffer__(&self, _view: *mut ffi::Py_buffer) {}
-
-    // The rest is for the parts of dlpool that are written in Python.
-
-    #[getter]
-    fn _on_gpu(&self) -> bool {
-        self.on_gpu()
+    #[getter(_on_gpu)]
+    pub fn on_gpu(&self) -> bool {
+        matches!(self.home(), Device::Cuda(_))
     }
 
     #[getter]
     fn _on_host(&self) -> bool {
         self.home().is_host_visible()
-    }
-
-    #[getter]
-    fn _is_addressable(&self) -> bool {
-        self.is_addressable()
-    }
-
-    fn _check_readable(&self) -> PyResult<()> {
-        self.check_readable()
-    }
-
-    fn _export(&self, writable: bool) -> PyResult<Export> {
-        self.export(writable)
-    }
-
-    fn _export_frozen<'py>(
-        &self,
-        py: Python<'py>,
-        stream: Option<Arg>,
-    ) -> PyResult<Bound<'py, PyCapsule>> {
-        dlpack::export_frozen(py, self, stream)
-    }
-
-    /// A read-only array over a buffer that is on the host.
-    fn _view<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        read::array_over(py, self.lend(py, false)?)
-    }
-
-    fn _duplicate<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
-        Self::duplicate(slf)
-    }
-
-    fn _freeze(&self) -> PyResult<()> {
-        self.freeze()
-    }
-
-    /// Undoes `_freeze`, unless the block has been exported since.
-    fn _thaw(&self) -> PyResult<()> {
-        self.with_hold(|hold| self.core().thaw(hold))
-    }
-
-    /// The address, without the bookkeeping of `ptr`.
-    #[getter]
-    fn _address(&self) -> PyResult<usize> {
-        self.addr()
-    }
-
-    /// Offers the block to other processes: until this buffer is released or, to `hand_over` a
-    /// frozen one, until it has been opened.
-    fn _offer(&self, hand_over: bool) -> PyResult<RawHandle> {
-        let sharing = self.sharing.as_ref().filter(|sharing| sharing.is_owned);
-        let sharing = sharing.ok_or_else(|| {
-            PyValueError::new_err("only a buffer that was made with shared=True can be shared")
-        })?;
-        sharing.check_process()?;
-        self.with_hold(|hold| sharing.offer(&self.pool.get().core, hold, hand_over))?
     }
 }

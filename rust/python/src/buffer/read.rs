@@ -27,23 +27,34 @@ pub fn staged<'py>(value: Arg<'_, 'py>, device: Device) -> PyResult<Bound<'py, B
     asarray(&staging_pool(value.py(), device)?, value, None, Keywords::default())
 }
 
+#[pymethods]
 impl Buffer {
     /// Whether the host reads and writes it where it lies.
+    #[getter(_is_addressable)]
     pub(super) fn is_addressable(&self) -> bool {
         self.home().is_host_visible() || opencl_offloads(self.pool.get())
     }
 
-    pub(super) fn to_numpy<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+    /// Returns the contents as a NumPy array.
+    ///
+    /// On the host this is a view, which keeps the block in use, and is read-only once the buffer
+    /// is frozen. From a CUDA or OpenCL device it is a read-only copy.
+    fn numpy<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         match slf.get() {
             buffer if buffer.is_addressable() => array_over(slf.py(), buffer.lend(slf.py(), true)?),
             buffer => download_from(slf, buffer.home()),
         }
     }
+
+    /// A read-only array over a buffer that is on the host.
+    fn _view<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        array_over(py, self.lend(py, false)?)
+    }
 }
 
 /// Takes an export of an addressable buffer, on which no work is pending.
 #[inline]
-pub fn array_over(py: Python<'_>, export: Export) -> PyResult<Bound<'_, PyAny>> {
+fn array_over(py: Python<'_>, export: Export) -> PyResult<Bound<'_, PyAny>> {
     let owner = Bound::new(py, export)?;
     let export = owner.get();
     if export.device.is_host_visible() {

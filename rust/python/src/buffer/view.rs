@@ -16,30 +16,61 @@ pub fn data(export: &Export) -> *mut c_void {
     NonNull::new(export.addr() as *mut u128).unwrap_or(NonNull::dangling()).as_ptr().cast()
 }
 
-/// # Safety
-/// `view` must be valid for writing.
-pub(super) unsafe fn of_buffer(
-    py: Python<'_>,
-    buffer: &Buffer,
-    view: *mut ffi::Py_buffer,
-    flags: c_int,
-) -> PyResult<()> {
-    // SAFETY: the caller vouches for `view`, which must have no object after a failure.
-    unsafe { (*view).obj = ptr::null_mut() };
-    let on_host = buffer.home().is_host_visible();
-    let export = if on_host { buffer.lend(py, true) } else { buffer.export(true) }?;
-    // `np.ndarray(buffer=)` asks in this way, releases the view at once, and goes on using the
-    // memory with only a reference to this object. Arrow, which keeps its view, never asks to
-    // write; NumPy does unless that is refused.
-    let writable = if export.writable() { ffi::PyBUF_WRITABLE } else { 0 };
-    let outlives_view = flags == ffi::PyBUF_ANY_CONTIGUOUS | writable;
-    // SAFETY: the caller vouches for `view`.
-    unsafe { fill(view, flags, Bound::new(py, export)?, true) }?;
-    if outlives_view {
-        // SAFETY: the view has just been filled.
-        buffer.export_for_life(py).inspect_err(|_| unsafe { ffi::PyBuffer_Release(view) })?;
+#[pymethods]
+impl Buffer {
+    unsafe fn __getbuffer__(
+        &self,
+        py: Python<'_>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        // SAFETY: Python passes a view to be filled, which must have no object after a failure.
+        unsafe { (*view).obj = ptr::null_mut() };
+        let on_host = self.home().is_host_visible();
+        let export = if on_host { self.lend(py, true) } else { self.export(true) }?;
+        // `np.ndarray(buffer=)` asks in this way, releases the view at once, and goes on using the
+        // memory with only a reference to this object. Arrow, which keeps its view, never asks to
+        // write; NumPy does unless that is refused.
+        let writable = if export.writable() { ffi::PyBUF_WRITABLE } else { 0 };
+        let outlives_view = flags == ffi::PyBUF_ANY_CONTIGUOUS | writable;
+        // SAFETY: Python passes a view to be filled.
+        unsafe { fill(view, flags, Bound::new(py, export)?, true) }?;
+        if outlives_view {
+            // SAFETY: the view has just been filled.
+            self.export_for_life(py).inspect_err(|_| unsafe { ffi::PyBuffer_Release(view) })?;
+        }
+        Ok(())
     }
-    Ok(())
+
+    /// Never called, since the owner of each view is an `Export`. `np.frombuffer` keeps its view
+    /// only if this slot is filled.
+    unsafe fn __releasebuffer__(&self, _view: *mut ffi::Py_buffer) {}
+
+    /// The CUDA array interface. It has no release, so reading it keeps the block in use, as if
+    /// written to, for as long as this object lives.
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (device, dtype) = (self.home(), self.layout.dtype);
+        let missing = |why: String| Err(PyAttributeError::new_err(why));
+        if !self.on_gpu() {
+            return missing(format!("a buffer on {device} has no __cuda_array_interface__"));
+        } else if dtype.format.is_none() {
+            return missing(format!(
+                "__cuda_array_interface__ cannot describe {}: use DLPack",
+                dtype.name
+            ));
+        }
+        self.check_readable()?;
+        self.export_for_life(py)?;
+        let interface = PyDict::new(py);
+        interface.set_item("version", 3)?;
+        interface.set_item("data", (self.ptr(py)?, false))?;
+        interface.set_item("shape", self.shape(py)?)?;
+        interface.set_item("strides", py.None())?;
+        interface.set_item("typestr", dtype.to_numpy(py)?.getattr("str")?)?;
+        interface.set_item("stream", py.None())?;
+        Ok(interface)
+    }
 }
 
 /// Fills a view, which comes to own the export. Unless it is `typed`, it shows plain bytes.
@@ -94,30 +125,4 @@ pub unsafe fn fill(
         }
     }
     Ok(())
-}
-
-pub(super) fn cuda_array_interface<'py>(
-    py: Python<'py>,
-    buffer: &Buffer,
-) -> PyResult<Bound<'py, PyDict>> {
-    let (device, dtype) = (buffer.home(), buffer.layout.dtype);
-    let missing = |why: String| Err(PyAttributeError::new_err(why));
-    if !buffer.on_gpu() {
-        return missing(format!("a buffer on {device} has no __cuda_array_interface__"));
-    } else if dtype.format.is_none() {
-        return missing(format!(
-            "__cuda_array_interface__ cannot describe {}: use DLPack",
-            dtype.name
-        ));
-    }
-    buffer.check_readable()?;
-    buffer.export_for_life(py)?;
-    let interface = PyDict::new(py);
-    interface.set_item("version", 3)?;
-    interface.set_item("data", (buffer.ptr(py)?, false))?;
-    interface.set_item("shape", buffer.shape(py)?)?;
-    interface.set_item("strides", py.None())?;
-    interface.set_item("typestr", dtype.to_numpy(py)?.getattr("str")?)?;
-    interface.set_item("stream", py.None())?;
-    Ok(interface)
 }

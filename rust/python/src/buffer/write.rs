@@ -2,7 +2,7 @@
 
 use dlpool_backends::transfer::Side;
 use dlpool_backends::{Device, cuda};
-use pyo3::exceptions::{PyAttributeError, PyBufferError};
+use pyo3::exceptions::{PyAttributeError, PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyFloat, PyInt, PyMemoryView, PySlice};
 
@@ -116,13 +116,18 @@ pub fn asarray<'py>(
     Ok(buffer)
 }
 
+#[pymethods]
 impl Buffer {
-    #[inline]
-    pub(super) fn assign(slf: &Bound<'_, Self>, key: Arg, value: Arg) -> PyResult<()> {
+    fn __setitem__(slf: &Bound<'_, Self>, key: Arg, value: Arg) -> PyResult<()> {
         write(slf, key, value, Source::of(value)?)
     }
 
+    fn __delitem__(&self, _key: Arg) -> PyResult<()> {
+        Err(PyTypeError::new_err("a buffer's elements cannot be deleted"))
+    }
+
     /// A copy in the same pool, with the same tag and, on a GPU, the same stream.
+    #[pyo3(name = "_duplicate")]
     pub fn duplicate<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Self>> {
         let (py, buffer) = (slf.py(), slf.get());
         let (stream, tag) =
@@ -134,14 +139,14 @@ impl Buffer {
         };
         asarray(buffer.pool.bind(py), slf, None, keywords)
     }
+}
 
-    fn is_all(&self, key: Arg) -> PyResult<bool> {
-        let py = key.py();
-        Ok(key.is(py.Ellipsis())
-            || !self.layout.shape.is_empty()
-                && key.is_exact_instance_of::<PySlice>()
-                && key.eq(PySlice::full(py))?)
-    }
+fn selects_all(key: Arg, layout: &Layout) -> PyResult<bool> {
+    let py = key.py();
+    Ok(key.is(py.Ellipsis())
+        || !layout.shape.is_empty()
+            && key.is_exact_instance_of::<PySlice>()
+            && key.eq(PySlice::full(py))?)
 }
 
 fn write(buffer: &Bound<'_, Buffer>, key: Arg, value: Arg, source: Source) -> PyResult<()> {
@@ -152,7 +157,7 @@ fn write(buffer: &Bound<'_, Buffer>, key: Arg, value: Arg, source: Source) -> Py
              from the pool for each batch.",
         ));
     }
-    if buffer.get().is_all(key)? && copy_bytes(buffer.get(), &target, value, source)? {
+    if selects_all(key, &target.layout)? && copy_bytes(buffer.get(), &target, value, source)? {
         return Ok(());
     }
     convert(buffer, target, key, value, source)

@@ -18,7 +18,7 @@ use crate::stream;
 pub use capsule::cuda_bytes;
 
 /// A `DLDeviceType` and an index.
-pub type DlDevice = (i32, i32);
+type DlDevice = (i32, i32);
 
 pub const CUDA: i32 = 2;
 const OPENCL: i32 = 4;
@@ -27,14 +27,6 @@ const CUDA_HOST: DlDevice = (3, 0);
 
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
-
-pub fn device_of(device: Device) -> DlDevice {
-    match device {
-        Device::Cuda(index) => (CUDA, index as i32),
-        Device::OpenCl(index) => (OPENCL, index as i32),
-        Device::Host | Device::Pinned | Device::OpenClPinned(_) => CPU,
-    }
-}
 
 /// The order in which a consumer wants the contents to be ready.
 #[derive(Clone, Copy)]
@@ -61,59 +53,78 @@ impl Order {
     }
 }
 
-/// `__dlpack__`.
-#[inline]
-pub fn export<'py>(
-    slf: &Bound<'py, Buffer>,
-    stream: Option<Arg>,
-    max_version: Option<Arg>,
-    dl_device: Option<Arg>,
-    copy: Option<Arg>,
-) -> PyResult<Bound<'py, PyCapsule>> {
-    let (py, buffer, home) = (slf.py(), slf.get(), slf.get().home());
-    let (order, copy) = (Order::parse(stream, home)?, args::choice("copy", copy)?);
-    if buffer.on_gpu() {
-        buffer.check_readable()?;
+#[pymethods]
+impl Buffer {
+    /// Returns a DLPack capsule, which shares the block and keeps it in use.
+    ///
+    /// On a GPU, `stream` waits for the buffer's pending work, and the block is not reused until
+    /// that stream has finished with it. The capsule of a frozen buffer is read-only, or a copy if
+    /// it has no version to say so.
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        slf: &Bound<'py, Self>,
+        stream: Option<Arg>,
+        max_version: Option<Arg>,
+        dl_device: Option<Arg>,
+        copy: Option<Arg>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        let (py, buffer, home) = (slf.py(), slf.get(), slf.get().home());
+        let (order, copy) = (Order::parse(stream, home)?, args::choice("copy", copy)?);
+        if buffer.on_gpu() {
+            buffer.check_readable()?;
+        }
+        let version = max_version.map(|version| args::pair("max_version", version)).transpose()?;
+        let versioned = version.is_some_and(|(major, _)| major >= 1);
+        let own = buffer.__dlpack_device__();
+        let device = dl_device.map_or(Ok(own), |device| args::pair("dl_device", device))?;
+        let (downloads, unmarked) =
+            (device == CPU && own != CPU, !versioned && buffer.is_frozen()?);
+
+        let refuse = |why: String| Err(PyBufferError::new_err(why));
+        if device != own && device != CPU && (home, device) != (Device::Pinned, CUDA_HOST) {
+            return refuse(format!("cannot export a buffer on {home} to DLPack device {device:?}"));
+        } else if device.0 == OPENCL {
+            return refuse(format!(
+                "a buffer on {home} has no capsule of its own: use to_pyopencl(), or ask for a \
+                 copy on the CPU, as with np.from_dlpack(buf, device=\"cpu\")"
+            ));
+        } else if copy == Some(false) && downloads {
+            return refuse(format!("a buffer on {home} cannot reach the CPU without a copy"));
+        } else if copy == Some(false) && unmarked {
+            return refuse(
+                "this buffer is read-only, which a capsule without a version cannot say".into(),
+            );
+        }
+
+        let copied = match downloads {
+            true => Some(staged(slf, home)?),
+            false => (copy == Some(true) || unmarked).then(|| Self::duplicate(slf)).transpose()?,
+        };
+        let export = lend(py, copied.as_ref().map_or(buffer, Bound::get), order)?;
+        let flags =
+            IS_COPIED * u64::from(copied.is_some()) + READ_ONLY * u64::from(!export.writable());
+        capsule::new(py, export, device, versioned.then_some(flags))
     }
-    let version = max_version.map(|version| args::pair("max_version", version)).transpose()?;
-    let versioned = version.is_some_and(|(major, _)| major >= 1);
-    let own = device_of(home);
-    let device = dl_device.map_or(Ok(own), |device| args::pair("dl_device", device))?;
-    let (downloads, unmarked) = (device == CPU && own != CPU, !versioned && buffer.is_frozen()?);
 
-    let refuse = |why: String| Err(PyBufferError::new_err(why));
-    if device != own && device != CPU && (home, device) != (Device::Pinned, CUDA_HOST) {
-        return refuse(format!("cannot export a buffer on {home} to DLPack device {device:?}"));
-    } else if device.0 == OPENCL {
-        return refuse(format!(
-            "a buffer on {home} has no capsule of its own: use to_pyopencl(), or ask for a copy on \
-             the CPU, as with np.from_dlpack(buf, device=\"cpu\")"
-        ));
-    } else if copy == Some(false) && downloads {
-        return refuse(format!("a buffer on {home} cannot reach the CPU without a copy"));
-    } else if copy == Some(false) && unmarked {
-        return refuse(
-            "this buffer is read-only, which a capsule without a version cannot say".into(),
-        );
+    /// Returns DLPack's device type and index. Pinned memory counts as the CPU's, which every
+    /// consumer accepts.
+    fn __dlpack_device__(&self) -> DlDevice {
+        match self.home() {
+            Device::Cuda(index) => (CUDA, index as i32),
+            Device::OpenCl(index) => (OPENCL, index as i32),
+            Device::Host | Device::Pinned | Device::OpenClPinned(_) => CPU,
+        }
     }
 
-    let copied = match downloads {
-        true => Some(staged(slf, home)?),
-        false => (copy == Some(true) || unmarked).then(|| Buffer::duplicate(slf)).transpose()?,
-    };
-    let export = lend(py, copied.as_ref().map_or(buffer, Bound::get), order)?;
-    let flags = IS_COPIED * u64::from(copied.is_some()) + READ_ONLY * u64::from(!export.writable());
-    capsule::new(py, export, device, versioned.then_some(flags))
-}
-
-/// A capsule without a version of a frozen buffer's own memory, which `export` would copy.
-pub fn export_frozen<'py>(
-    py: Python<'py>,
-    buffer: &Buffer,
-    stream: Option<Arg>,
-) -> PyResult<Bound<'py, PyCapsule>> {
-    let export = lend(py, buffer, Order::parse(stream, buffer.home())?)?;
-    capsule::new(py, export, device_of(buffer.home()), None)
+    /// A capsule without a version of a frozen buffer's own memory, which `__dlpack__` would copy.
+    fn _export_frozen<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<Arg>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        let export = lend(py, self, Order::parse(stream, self.home())?)?;
+        capsule::new(py, export, self.__dlpack_device__(), None)
+    }
 }
 
 /// A hold for a consumer, with the contents ready in its order.

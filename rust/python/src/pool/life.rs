@@ -12,20 +12,22 @@ use crate::args::{self, Arg, Given};
 use crate::errors::OrRaise;
 use crate::{inspect, interpreter, opencl};
 
-/// The settings that a caller gave in place of the defaults.
-pub struct Overrides<'a, 'py> {
-    pub limit: Option<Arg<'a, 'py>>,
-    pub max_bytes: Option<Arg<'a, 'py>>,
-    pub max_buffers: Option<Arg<'a, 'py>>,
-    pub step_size: Option<Arg<'a, 'py>>,
-    pub idle_timeout: Given<'py>,
-}
-
+#[pymethods]
 impl Pool {
-    pub(super) fn open(
+    #[new]
+    #[pyo3(signature = (
+        device=None, *, limit=None, max_bytes=None, max_buffers=None, step_size=None,
+        idle_timeout=Given(None), paging=true, debug=None
+    ))]
+    #[allow(clippy::too_many_arguments)]
+    fn new(
         py: Python<'_>,
         device: Option<Arg>,
-        given: Overrides,
+        limit: Option<Arg>,
+        max_bytes: Option<Arg>,
+        max_buffers: Option<Arg>,
+        step_size: Option<Arg>,
+        idle_timeout: Given,
         paging: bool,
         debug: Option<bool>,
     ) -> PyResult<Self> {
@@ -36,7 +38,6 @@ impl Pool {
             .or_raise()?;
         let Options { mut settings, debug: debug_by_default, .. } =
             env::options(backend.info()).or_raise()?;
-        let Overrides { limit, max_bytes, max_buffers, step_size, idle_timeout } = given;
         settings.limit = limit.map(|limit| args::size("limit", limit)).transpose()?;
         if let Some(value) = max_bytes {
             settings.max_bytes = args::size("max_bytes", value)?;

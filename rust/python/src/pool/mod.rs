@@ -1,27 +1,24 @@
-//! `dlpool.Pool`: its signatures and their documentation.
+//! `dlpool.Pool`: its locks, cache, streams and counters.
 
+mod buffers;
 mod life;
 mod request;
+mod settings;
 pub mod shared;
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use dlpool_backends::{Device, env};
-use dlpool_core::{self as core, Settings, Stream, Target};
-use dlpool_hooks::clients;
+use dlpool_core::{self as core, Stream, Target};
 use pyo3::prelude::*;
 
 use crate::allocate::run_upkeep;
-use crate::args::{self, Arg, Given};
-use crate::buffer::{self, Buffer};
+use crate::args::{self, Arg};
 use crate::capture::Capture;
-use crate::dtype::DType;
 use crate::errors::OrRaise;
-use crate::layout::Layout;
-use crate::opencl::{self, OpenCl};
-use crate::{adopt, interpreter, site, stream};
-use life::Overrides;
+use crate::opencl::OpenCl;
+use crate::{interpreter, site, stream};
 pub use life::drop_core;
 pub use request::Keywords;
 pub use shared::shared_pool;
@@ -51,167 +48,12 @@ pub struct Pool {
     pub opencl: Option<OpenCl>,
 }
 
-impl Pool {
-    #[inline(always)]
-    pub fn new_buffer<'py>(
-        slf: &Bound<'py, Self>,
-        layout: Layout,
-        keywords: Keywords,
-    ) -> PyResult<Bound<'py, Buffer>> {
-        Ok(Self::allocate(slf, clients::DLPOOL, layout, keywords)?.0)
-    }
-
-    fn configure(&self, py: Python<'_>, change: impl FnOnce(&mut Settings) + Send) {
-        py.detach(|| drop(self.core.configure(change)));
-    }
-}
-
 fn address(ptr: Arg) -> PyResult<Target<'static>> {
     args::count("ptr", ptr).map(Target::Addr)
 }
 
 #[pymethods]
 impl Pool {
-    #[new]
-    #[pyo3(signature = (
-        device=None, *, limit=None, max_bytes=None, max_buffers=None, step_size=None,
-        idle_timeout=Given(None), paging=true, debug=None
-    ))]
-    #[allow(clippy::too_many_arguments)]
-    fn new(
-        py: Python<'_>,
-        device: Option<Arg>,
-        limit: Option<Arg>,
-        max_bytes: Option<Arg>,
-        max_buffers: Option<Arg>,
-        step_size: Option<Arg>,
-        idle_timeout: Given,
-        paging: bool,
-        debug: Option<bool>,
-    ) -> PyResult<Self> {
-        let given = Overrides { limit, max_bytes, max_buffers, step_size, idle_timeout };
-        Self::open(py, device, given, paging, debug)
-    }
-
-    /// Returns a one-dimensional uint8 buffer of `nbytes` bytes, whose contents are undefined.
-    ///
-    /// On a GPU it is ready in the order of `stream`: a handle, or an object of the CUDA stream
-    /// protocol; by default, CUDA's default stream.
-    ///
-    /// If there is no room, waits up to `timeout` seconds (None: for ever) for a release, then
-    /// raises `OutOfMemoryError`. `tag` labels the block in that error's message, in
-    /// `objects()` and in traces. With `shared`, other processes can map it: see `Buffer.share`.
-    #[pyo3(signature = (nbytes, *, stream=None, timeout=Given(None), tag=None, shared=false))]
-    #[pyo3(text_signature = "($self, nbytes, *, stream=None, timeout=0, tag=None, shared=False)")]
-    fn alloc<'py>(
-        slf: &Bound<'py, Self>,
-        nbytes: Arg,
-        stream: Option<Arg>,
-        timeout: Given,
-        tag: Option<Arg>,
-        shared: bool,
-    ) -> PyResult<Bound<'py, Buffer>> {
-        let layout = Layout::bytes(args::size("nbytes", nbytes)?);
-        Self::new_buffer(slf, layout, Keywords { stream, timeout, tag, shared })
-    }
-
-    /// Returns a buffer whose contents are undefined. The keywords are those of `alloc`.
-    #[pyo3(signature = (shape, dtype, *, stream=None, timeout=Given(None), tag=None, shared=false))]
-    #[pyo3(
-        text_signature = "($self, shape, dtype, *, stream=None, timeout=0, tag=None, shared=False)"
-    )]
-    fn empty<'py>(
-        slf: &Bound<'py, Self>,
-        shape: Arg,
-        dtype: Arg,
-        stream: Option<Arg>,
-        timeout: Given,
-        tag: Option<Arg>,
-        shared: bool,
-    ) -> PyResult<Bound<'py, Buffer>> {
-        let layout = Layout::parse(shape, dtype)?;
-        Self::new_buffer(slf, layout, Keywords { stream, timeout, tag, shared })
-    }
-
-    /// Returns a buffer in which every byte is zero. The keywords are those of `alloc`.
-    #[pyo3(signature = (shape, dtype, *, stream=None, timeout=Given(None), tag=None, shared=false))]
-    #[pyo3(
-        text_signature = "($self, shape, dtype, *, stream=None, timeout=0, tag=None, shared=False)"
-    )]
-    fn zeros<'py>(
-        slf: &Bound<'py, Self>,
-        shape: Arg,
-        dtype: Arg,
-        stream: Option<Arg>,
-        timeout: Given,
-        tag: Option<Arg>,
-        shared: bool,
-    ) -> PyResult<Bound<'py, Buffer>> {
-        let layout = Layout::parse(shape, dtype)?;
-        Self::allocate_zeros(slf, layout, Keywords { stream, timeout, tag, shared })
-    }
-
-    /// Returns a copy of an array in a new buffer. The keywords are those of `alloc`.
-    ///
-    /// It takes whatever `numpy.asarray` does, in any layout, and buffers and arrays on a GPU.
-    #[pyo3(signature = (x, dtype=None, *, stream=None, timeout=Given(None), tag=None, shared=false))]
-    #[pyo3(
-        text_signature = "($self, x, dtype=None, *, stream=None, timeout=0, tag=None, shared=False)"
-    )]
-    fn asarray<'py>(
-        slf: &Bound<'py, Self>,
-        x: Arg<'_, 'py>,
-        dtype: Option<Arg>,
-        stream: Option<Arg>,
-        timeout: Given,
-        tag: Option<Arg>,
-        shared: bool,
-    ) -> PyResult<Bound<'py, Buffer>> {
-        let dtype = dtype.map(DType::parse).transpose()?;
-        buffer::asarray(slf, x, dtype, Keywords { stream, timeout, tag, shared })
-    }
-
-    /// The address of a new block that only a user lock holds.
-    fn _malloc(slf: &Bound<'_, Self>, nbytes: Arg) -> PyResult<usize> {
-        let layout = Layout::bytes(args::size("nbytes", nbytes)?);
-        let buffer = Self::new_buffer(slf, layout, Keywords::default())?;
-        let ptr = buffer.get().ptr(slf.py())?;
-        buffer.get().lock(slf.py()).map(|()| ptr)
-    }
-
-    /// Undoes `_malloc`, and says whether it could. The address 0 stands for no bytes.
-    fn _free(&self, ptr: Arg) -> PyResult<bool> {
-        let addr = args::count("ptr", ptr)?;
-        Ok(addr == 0 || self.core.unlock(Target::Addr(addr)).map(run_upkeep).is_ok())
-    }
-
-    /// `alloc`, for a block that counts as CuPy's.
-    fn _alloc_for_cupy<'py>(
-        slf: &Bound<'py, Self>,
-        nbytes: usize,
-        stream: Arg,
-    ) -> PyResult<Bound<'py, Buffer>> {
-        let keywords = Keywords { stream: Some(stream), ..Keywords::default() };
-        Ok(Self::allocate(slf, clients::CUPY, Layout::bytes(nbytes), keywords)?.0)
-    }
-
-    /// Returns a one-dimensional uint8 buffer over memory that is not the pool's.
-    ///
-    /// The block is listed and can be locked, but it is never counted, cached or freed. `owner` is
-    /// kept alive until the block has lost its last lock and the device has finished with it.
-    /// Off the host, an owner that refers to its own buffer must `release` that to be collected.
-    #[pyo3(signature = (ptr, nbytes, owner=None, *, tag=None))]
-    fn adopt<'py>(
-        slf: &Bound<'py, Self>,
-        ptr: Arg,
-        nbytes: Arg,
-        owner: Option<Py<PyAny>>,
-        tag: Option<Arg>,
-    ) -> PyResult<Bound<'py, Buffer>> {
-        let (addr, nbytes) = (args::count("ptr", ptr)?, args::size("nbytes", nbytes)?);
-        adopt::adopt(slf, addr, nbytes, owner, tag.map(args::tag).transpose()?)
-    }
-
     /// Adds a user lock to the block that starts at `ptr`. It stays in use, with or without its
     /// buffer, until each lock has had its `unlock`.
     fn lock(&self, ptr: Arg) -> PyResult<()> {
@@ -303,71 +145,5 @@ impl Pool {
     #[getter]
     fn paging(&self) -> bool {
         self.core.is_paged()
-    }
-
-    /// The hard bound on reserved bytes, or None.
-    #[getter]
-    fn limit(&self) -> Option<usize> {
-        self.core.settings().limit
-    }
-
-    #[setter]
-    fn set_limit(&self, py: Python<'_>, value: Option<Arg>) -> PyResult<()> {
-        let limit = value.map(|value| args::size("limit", value)).transpose()?;
-        self.configure(py, |settings| settings.limit = limit);
-        Ok(())
-    }
-
-    /// Past this many reserved bytes, cached pages are returned.
-    #[getter]
-    fn max_bytes(&self) -> usize {
-        self.core.settings().max_bytes
-    }
-
-    #[setter]
-    fn set_max_bytes(&self, value: Arg) -> PyResult<()> {
-        let max_bytes = args::size("max_bytes", value)?;
-        self.configure(value.py(), |settings| settings.max_bytes = max_bytes);
-        Ok(())
-    }
-
-    /// The most small blocks that are kept whole for quick reuse.
-    #[getter]
-    fn max_buffers(&self) -> usize {
-        self.core.settings().max_buffers
-    }
-
-    #[setter]
-    fn set_max_buffers(&self, value: Arg) -> PyResult<()> {
-        let max_buffers = args::count("max_buffers", value)?;
-        self.configure(value.py(), |settings| settings.max_buffers = max_buffers);
-        Ok(())
-    }
-
-    /// Requests are rounded up to a multiple of this. It is always 1 in debug mode.
-    #[getter]
-    fn step_size(&self) -> usize {
-        self.core.settings().step_size.get()
-    }
-
-    #[setter]
-    fn set_step_size(&self, value: Arg) -> PyResult<()> {
-        let step_size = args::step_size(value, self.memory_size())?;
-        let step_size = opencl::fit_step(self.opencl.as_ref(), step_size);
-        self.configure(value.py(), |settings| settings.step_size = step_size);
-        Ok(())
-    }
-
-    /// The seconds after which unused pages are returned, or None for never.
-    #[getter]
-    fn idle_timeout(&self) -> Option<f64> {
-        self.core.settings().idle_timeout.map(|timeout| timeout.as_secs_f64())
-    }
-
-    #[setter]
-    fn set_idle_timeout(&self, value: Arg) -> PyResult<()> {
-        let idle_timeout = args::seconds("idle_timeout", value)?;
-        self.configure(value.py(), |settings| settings.idle_timeout = idle_timeout);
-        Ok(())
     }
 }
