@@ -6,9 +6,11 @@
 #include <limits.h>
 #include <stdatomic.h>
 #include <stddef.h>
+#include <sys/syscall.h>
 
 char *getenv(const char *), *strstr(const char *, const char *), *strrchr(const char *, int);
 int access(const char *, int), usleep(unsigned), snprintf(char *, size_t, const char *, ...);
+long syscall(long, ...);
 
 /* While `code` is set, calls are counted, and those from `first` to `last` fail. Tests set these. */
 atomic_long shim_count, shim_first, shim_last, shim_code, shim_failures;
@@ -69,11 +71,17 @@ static int redirect(long *path) {
     return 1;
 }
 
+/* Whether a write clears bits of one byte. Such a byte has its memory, so that cannot fail. */
+static int lifts(int file, char *byte, long count, long offset) {
+    char before = 0;
+    return count == 1 && syscall(SYS_pread64, file, &before, 1, offset) == 1 && before & ~*byte;
+}
+
 SYSTEM(mmap, 1) SYSTEM(mprotect, 1) SYSTEM(madvise, 1) SYSTEM(memfd_create, 1) SYSTEM(fchmod, 1)
-SYSTEM(ftruncate64, 1) SYSTEM(fallocate, 1) SYSTEM(pread64, 1) SYSTEM(pwrite64, 1)
+SYSTEM(ftruncate64, 1) SYSTEM(fallocate, 1) SYSTEM(pread64, 1)
 SYSTEM(lseek, 1) SYSTEM(readlink, 1) SYSTEM(open64, redirect(&a))
-/* Lifting a lock only undoes, and so does F_GETFD in a debug build's close. */
-SYSTEM(fcntl, (int)b != 1 && !((int)b == 6 && *(short *)c == 2))
+/* Lifting a mark only undoes, and so does F_GETFD in a debug build's close. */
+SYSTEM(pwrite64, !lifts(a, (char *)b, c, d)) SYSTEM(fcntl, (int)b != 1)
 
 WRAP(write, (int)a == 2 && shim_slow, -1, )
 WRAP(posix_memalign, b >= 256, shim_code, )

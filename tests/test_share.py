@@ -349,6 +349,53 @@ def test_many_open_handles_need_no_more_descriptors(host, worker):
     assert host.stats().reserved_bytes == 0
 
 
+def test_an_opener_has_one_file_lock_however_many_handles_it_has_open(host, worker):
+    """The kernel walks through a file's locks at each call, which would take quadratic time."""
+    buffers = [host.alloc(1, shared=True) for _ in range(100)]
+    handles = [buf.share() for buf in buffers]
+    worker("held = [dlpool.open(h) for h in hs]", hs=handles[::2])
+    ledger = os.fstat(handles[0].key[1])
+    place = f"{os.major(ledger.st_dev):02x}:{os.minor(ledger.st_dev):02x}:{ledger.st_ino}"
+    assert Path("/proc/locks").read_text().count(f" {worker.process.pid} {place} ") == 1
+    buffers.clear()
+    host.collect()
+    assert host.stats().lock_buffers == 50
+    worker("del held")
+
+
+def test_what_a_killed_worker_had_open_does_not_count_against_the_next_one(host):
+    first, second = (host.zeros(8, "int32", shared=True) for _ in range(2))
+    with Worker() as doomed:
+        doomed("held = dlpool.open(h)", h=first.share())
+    with Worker() as successor:
+        successor("held = dlpool.open(h)", h=second.share())
+        first._freeze()
+        del first, second
+        assert host.stats().lock_buffers == 1
+
+
+def test_a_block_is_free_only_when_each_of_several_processes_has_closed_it(host, worker):
+    buf = host.zeros(8, "int32", shared=True)
+    with Worker() as other:
+        mine = dlpool.open(buf.share())
+        for process in (worker, other):
+            process("held = dlpool.open(h)", h=buf.share())
+        del buf, mine
+        worker("del held")
+        assert host.stats().lock_buffers == 1
+    assert host.stats().lock_buffers == 0
+
+
+def test_an_opener_that_finds_every_seat_taken_is_told_so():
+    with Worker() as owner:
+        handle = owner("b = dlpool.zeros(1, 'int8', device='host', shared=True); result = b.share()")
+        owner("import fcntl; fcntl.lockf(fd, fcntl.LOCK_SH, 1024)", fd=handle.key[1])
+        with pytest.raises(dlpool.DeviceError, match="at most 1024 live processes"):
+            dlpool.open(handle)
+        owner("fcntl.lockf(fd, fcntl.LOCK_UN, 1, 1023)")
+        assert dlpool.open(handle).numpy().tolist() == [0]
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
 def test_another_user_cannot_open_a_handle(host):
     buf = host.alloc(KIB, shared=True)
@@ -367,7 +414,7 @@ def test_bad_requests_to_share_name_their_cause(host):
     with pytest.raises(ValueError, match="shape and dtype"):
         dlpool.open(buf.share()._replace(shape=(MIB,)))
     pid, fd, nonce, slot, token = buf.share().key
-    for key in [(pid, 0, nonce, slot, token), (pid, fd, nonce, slot + (1 << 30) // 136, token)]:
+    for key in [(pid, 0, nonce, slot, token), (pid, fd, nonce, slot + (1 << 30) // 1160, token)]:
         with pytest.raises(ValueError, match="stale"):
             dlpool.open(buf.share()._replace(key=key))
     assert dlpool.open(host.empty((0, 3), "int8", shared=True).share()).shape == (0, 3)

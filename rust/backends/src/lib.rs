@@ -6,6 +6,7 @@ pub mod cuda;
 mod device;
 pub mod env;
 mod fork;
+mod guard;
 mod host;
 mod listing;
 pub mod opencl;
@@ -13,5 +14,14 @@ pub mod share;
 mod traced;
 pub mod transfer;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use device::{Device, DeviceError};
 pub use listing::Description;
+
+/// What a call to a driver or to the system gives.
+type Native<T> = Result<T, dlpool_core::NativeError>;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

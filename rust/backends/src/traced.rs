@@ -4,11 +4,10 @@ use std::sync::Arc;
 
 use dlpool_core::{Backend, DeviceInfo, Event, NativeError, Span, Stream};
 
+use crate::Native;
 use crate::env::TRACE;
 
 pub(crate) struct Traced(pub Arc<dyn Backend>);
-
-type Native<T> = Result<T, NativeError>;
 
 impl Traced {
     fn log(&self, verb: &str, size: usize, addr: Result<usize, &NativeError>) {

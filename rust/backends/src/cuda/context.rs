@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 use dlpool_core::NativeError;
 
 use super::driver::{Driver, device_count};
+use crate::lock;
 
 /// A primary context. It is retained for the life of the process, since blocks may outlive pools.
 #[derive(Clone, Copy)]
@@ -28,7 +29,7 @@ impl Context {
     pub fn of(index: u32) -> Result<Self, NativeError> {
         static RETAINED: Mutex<BTreeMap<u32, Context>> = Mutex::new(BTreeMap::new());
         let driver = Driver::get()?;
-        let mut retained = RETAINED.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut retained = lock(&RETAINED);
         if let Some(&context) = retained.get(&index) {
             return Ok(context);
         }

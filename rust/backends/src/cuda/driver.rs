@@ -13,14 +13,12 @@ use libloading::Library;
 use once_cell::race::OnceBox;
 
 use crate::env;
+use crate::guard::{self, Guard};
 
 const OUT_OF_MEMORY: u32 = CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
 const NOT_INITIALIZED: u32 = CUresult::CUDA_ERROR_NOT_INITIALIZED as u32;
 const STUB_LIBRARY: u32 = CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
 const NO_DEVICE: u32 = CUresult::CUDA_ERROR_NO_DEVICE as u32;
-
-const NO_FORK: &str =
-    "the CUDA driver does not survive fork; start the process with the \"spawn\" method";
 
 /// A function that is marked `unless CODE` is a question: that code is its `false`.
 macro_rules! functions {
@@ -147,23 +145,17 @@ struct Unavailable {
 static DRIVER: OnceBox<Result<Driver, Unavailable>> = OnceBox::new();
 /// Set before the first call, which takes seconds.
 static FOUND: AtomicBool = AtomicBool::new(false);
-static FORKED: AtomicBool = AtomicBool::new(false);
-static EXITING: AtomicBool = AtomicBool::new(false);
+static GUARD: Guard = Guard::new("the CUDA driver");
 
 impl Driver {
     /// The process's driver, started on first use.
     pub fn get() -> Result<&'static Self, NativeError> {
-        if FORKED.load(Ordering::Relaxed) {
-            return Err(NativeError::other(NO_FORK));
-        }
-        if EXITING.load(Ordering::Relaxed) {
-            return Err(NativeError::other("the process is exiting"));
-        }
+        GUARD.check()?;
         DRIVER.get_or_init(|| Self::start().into()).as_ref().map_err(|why| why.error.clone())
     }
 
     pub fn is_usable() -> bool {
-        !FORKED.load(Ordering::Relaxed)
+        !GUARD.is_inherited()
     }
 
     fn start() -> Result<Self, Unavailable> {
@@ -184,17 +176,16 @@ impl Driver {
             (driver, status) = Self::init(Box::leak(Box::new(library)));
         }
         // That is its answer in the child of a process in which any library had started it.
-        let hint =
-            if status == Some(NOT_INITIALIZED) { format!("; {NO_FORK}") } else { String::new() };
+        let hint = if status == Some(NOT_INITIALIZED) {
+            format!("; {}", GUARD.fork_advice())
+        } else {
+            String::new()
+        };
         driver.check("cuInit", status).map_err(|cause| Unavailable {
             error: NativeError::other(format!("the CUDA driver did not start ({cause}){hint}")),
             no_gpu: matches!(status, Some(STUB_LIBRARY | NO_DEVICE)),
         })?;
-        extern "C" fn mark_exiting() {
-            EXITING.store(true, Ordering::Relaxed);
-        }
-        // SAFETY: a plain function. Being registered after the driver's handlers, it runs first.
-        unsafe { libc::atexit(mark_exiting) };
+        guard::close_at_exit();
         Ok(driver)
     }
 
@@ -248,6 +239,5 @@ pub(crate) fn has_device() -> Result<bool, NativeError> {
 
 /// Keeps a forked child from calling the driver that its parent started, or was starting.
 pub(crate) fn mark_forked() {
-    FORKED
-        .store(DRIVER.get().map_or(FOUND.load(Ordering::SeqCst), Result::is_ok), Ordering::Relaxed);
+    GUARD.set_inherited(DRIVER.get().map_or(FOUND.load(Ordering::SeqCst), Result::is_ok));
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream};
 use dlpool_core::{Event, NativeError, Stream};
@@ -10,6 +10,7 @@ use dlpool_core::{Event, NativeError, Stream};
 use super::Context;
 use super::driver::Driver;
 use super::stream::is_capturing;
+use crate::lock;
 
 /// The first driver that has `cuCtxRecordEvent`.
 const CUDA_12_5: i32 = 12050;
@@ -24,7 +25,7 @@ struct CudaEvent {
 
 impl CudaEvent {
     fn new(driver: &Driver, context: Context) -> Result<Self, NativeError> {
-        let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut spare = lock(&SPARE);
         if let Some(at) = spare.iter().rposition(|&(device, _)| device == context.index) {
             return Ok(Self { context, handle: spare.swap_remove(at).1 });
         }
@@ -44,8 +45,7 @@ impl Drop for CudaEvent {
     fn drop(&mut self) {
         // A forked child may have inherited the list locked.
         if Driver::is_usable() {
-            let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
-            spare.push((self.context.index, self.handle));
+            lock(&SPARE).push((self.context.index, self.handle));
         }
     }
 }

@@ -2,45 +2,38 @@
 
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
 
 use cl3::error_codes::{
     CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY, CL_OUT_OF_RESOURCES, error_text,
 };
 use dlpool_core::NativeError;
 
-pub(super) type Native<T> = Result<T, NativeError>;
+use crate::Native;
+use crate::guard::{self, Guard};
+
 pub(super) type Raw = *mut c_void;
 
-static FORKED: AtomicBool = AtomicBool::new(false);
-static EXITING: AtomicBool = AtomicBool::new(false);
+static GUARD: Guard = Guard::new("OpenCL");
 
 /// Keeps a forked child from calling the runtime that its parent started, or was starting.
 pub(crate) fn mark_forked() {
-    FORKED.store(super::devices::has_started(), Ordering::Relaxed);
+    GUARD.set_inherited(super::devices::has_started());
 }
 
-/// Comes before every call, and before every lock that a child may have inherited closed.
 pub(super) fn usable() -> Native<()> {
-    if FORKED.load(Ordering::Relaxed) {
-        return Err(NativeError::other(
-            "OpenCL does not survive fork; start the process with the \"spawn\" method",
-        ));
-    }
-    if EXITING.load(Ordering::Relaxed) {
-        return Err(NativeError::other("the process is exiting"));
-    }
-    Ok(())
+    GUARD.check()
+}
+
+/// A forked child may have inherited any lock closed.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> Native<MutexGuard<'_, T>> {
+    usable().map(|()| crate::lock(mutex))
 }
 
 /// Runs the first calls, which start the runtime's threads.
 pub(super) fn start<T>(calls: impl FnOnce() -> Native<T>) -> Native<T> {
-    extern "C" fn mark_exiting() {
-        EXITING.store(true, Ordering::Relaxed);
-    }
     let outcome = dlpool_core::without_signals(calls);
-    // SAFETY: a plain function. Being registered after the runtime's handlers, it runs first.
-    unsafe { libc::atexit(mark_exiting) };
+    guard::close_at_exit();
     outcome
 }
 
@@ -84,20 +77,4 @@ impl Drop for Object {
         // SAFETY: this is the reference that `new` was given.
         let _ = usable().map(|()| unsafe { (self.release)(self.raw()) });
     }
-}
-
-/// Makes the call that gives a queue a command, and waits for the command.
-///
-/// # Safety
-/// `enqueue` must give a new event.
-pub(super) unsafe fn run(
-    name: &str,
-    on: Raw,
-    enqueue: impl FnOnce() -> Result<Raw, i32>,
-) -> Native<()> {
-    // SAFETY: the caller vouches for the event.
-    let event = unsafe { Object::new(call(name, enqueue)?, cl3::event::release_event) };
-    // The command must not be left running: its block may go to another user next.
-    call(name, || cl3::event::wait_for_events(&[event.raw()]))
-        .inspect_err(|_| _ = cl3::command_queue::finish(on))
 }

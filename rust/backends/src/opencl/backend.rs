@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use dlpool_core::{Backend, DeviceInfo, Event, Span, Stream};
 
-use super::api::Native;
 use super::context::Context;
 use super::devices;
 use super::lend::Borrowers;
-use super::segment::{Region, Segment, too_large};
-use crate::{Device, DeviceError, host};
+use super::region::Region;
+use super::segment::{Segment, too_large};
+use crate::{Device, DeviceError, Native, host};
 
 pub(crate) struct OpenCl {
     info: DeviceInfo,

@@ -1,65 +1,19 @@
-//! Contexts, ours and users', and their queues.
+//! Contexts, ours and users'.
 
 use std::collections::BTreeMap;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use cl3::command_queue::{self as queue, CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE};
+use cl3::command_queue::{CL_QUEUE_CONTEXT, CL_QUEUE_DEVICE};
 use cl3::context::{self, CL_CONTEXT_DEVICES, CL_CONTEXT_PLATFORM};
 use cl3::device::*;
 use dlpool_core::{NativeError, PAGE};
 
-use super::api::{self, Native, Object, Raw, call};
+use super::api::{Object, Raw, call, lock};
 use super::devices::{self, ask};
 use super::probe::{self, Lending};
-use crate::{Device, DeviceError};
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> Native<MutexGuard<'_, T>> {
-    api::usable().map(|()| mutex.lock().unwrap_or_else(PoisonError::into_inner))
-}
-
-/// A command queue.
-pub struct Queue(Object);
-
-impl Queue {
-    fn new(context: Raw, device: Raw) -> Native<Self> {
-        // SAFETY: the device is one of the context's, and the new reference is ours.
-        call("clCreateCommandQueue", || unsafe {
-            let handle = queue::create_command_queue(context, device, 0)?;
-            Ok(Self(Object::new(handle, queue::release_command_queue)))
-        })
-    }
-
-    /// Takes a reference to a user's queue.
-    ///
-    /// # Safety
-    /// `handle` must be a live `cl_command_queue`.
-    pub unsafe fn retain(handle: usize) -> Native<Self> {
-        // SAFETY: the caller vouches for the handle, and the new reference is ours.
-        call("clRetainCommandQueue", || unsafe {
-            queue::retain_command_queue(handle as Raw)?;
-            Ok(Self(Object::new(handle as Raw, queue::release_command_queue)))
-        })
-    }
-
-    /// The `cl_command_queue`.
-    pub fn handle(&self) -> usize {
-        self.raw() as usize
-    }
-
-    pub(super) fn raw(&self) -> Raw {
-        self.0.raw()
-    }
-
-    pub(super) fn owner(&self, question: u32) -> Native<Raw> {
-        call("clGetCommandQueueInfo", || queue::get_command_queue_info(self.raw(), question))
-            .map(|owner| isize::from(owner) as Raw)
-    }
-
-    pub(super) fn finish(&self) -> Native<()> {
-        call("clFinish", || queue::finish(self.raw()))
-    }
-}
+use super::queue::Queue;
+use crate::{Device, DeviceError, Native};
 
 /// A context, and one of its devices.
 pub struct Context {
@@ -193,9 +147,7 @@ impl Context {
 
     /// Makes the device start on the work of every queue that users have named.
     pub fn flush(&self) -> Native<()> {
-        self.known_queues()?
-            .iter()
-            .try_for_each(|known| call("clFlush", || queue::flush(known.raw())))
+        self.known_queues()?.iter().try_for_each(|known| known.flush())
     }
 
     /// Waits for every queue that users have named.

@@ -10,10 +10,10 @@ use cl3::info_type::InfoType;
 use cl3::platform::{CL_PLATFORM_NAME, CL_PLATFORM_VERSION, get_platform_ids, get_platform_info};
 use dlpool_core::NativeError;
 
-use super::api::{self, Native, Raw, call};
+use super::api::{self, Raw, call};
 use crate::device::{chosen, prepare};
 use crate::env::{self, DeviceType};
-use crate::{Device, DeviceError};
+use crate::{Device, DeviceError, Native};
 
 /// A device that is not hidden.
 pub(crate) struct Listed {

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex};
 use cl3::memory::CL_MEM_USE_HOST_PTR;
 use dlpool_core::{Event, Hold, NativeError, Pool, Stream};
 
-use super::api::Native;
-use super::context::{Queue, lock};
+use super::api::lock;
 use super::memory::Mem;
 use super::probe::Lending;
-use super::segment::Region;
+use super::queue::Queue;
+use super::region::Region;
+use crate::Native;
 
 /// Makes a `cl_mem` of the first `size` bytes of the block at `addr`, and gives the caller its one
 /// reference. `lease` is dropped when that is gone and the device has finished with the object: on

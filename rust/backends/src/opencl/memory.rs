@@ -8,8 +8,10 @@ use cl3::command_queue as queue;
 use cl3::memory::{self, *};
 use cl3::types::CL_BLOCKING;
 
-use super::api::{Native, Object, Raw, call, run};
-use super::context::{Context, Queue, lock};
+use super::api::{Object, Raw, call, lock};
+use super::context::Context;
+use super::queue::Queue;
+use crate::Native;
 
 /// Held for each map and unmap. PoCL knows a mapping only by its address, so an unmap can free the
 /// record that another thread's map of the same bytes is about to return its address from.
@@ -77,9 +79,7 @@ impl Mem {
 
     pub fn fill(&self, on: &Queue, byte: u8, at: usize, size: usize) -> Native<()> {
         // SAFETY: the event is new.
-        unsafe {
-            run("clEnqueueFillBuffer", on.raw(), || self.enqueue_fill(on, byte, at, size, &[]))
-        }
+        unsafe { on.run("clEnqueueFillBuffer", |_| self.enqueue_fill(on, byte, at, size, &[])) }
     }
 
     /// Gives the host's address of some bytes, which is valid until `unmap`.
@@ -89,8 +89,8 @@ impl Mem {
         let alone = lock(&MAPPING)?;
         // SAFETY: the runtime checks the range, and the event is new.
         let outcome = unsafe {
-            run("clEnqueueMapBuffer", on.raw(), || {
-                let (on, mem, none) = (on.raw(), self.raw(), ptr::null());
+            on.run("clEnqueueMapBuffer", |on| {
+                let (mem, none) = (self.raw(), ptr::null());
                 queue::enqueue_map_buffer(on, mem, CL_BLOCKING, flags, at, size, &mut host, 0, none)
             })
         };
@@ -106,8 +106,8 @@ impl Mem {
         let _alone = lock(&MAPPING)?;
         // SAFETY: the runtime checks the address, and the event is new.
         unsafe {
-            run("clEnqueueUnmapMemObject", on.raw(), || {
-                queue::enqueue_unmap_mem_object(on.raw(), self.raw(), host as Raw, 0, ptr::null())
+            on.run("clEnqueueUnmapMemObject", |on| {
+                queue::enqueue_unmap_mem_object(on, self.raw(), host as Raw, 0, ptr::null())
             })
         }
     }

@@ -12,9 +12,10 @@ use cl3::event::{CL_COMPLETE, create_user_event, release_event, set_user_event_s
 use cl3::memory::{CL_MEM_ALLOC_HOST_PTR, CL_MEM_USE_HOST_PTR};
 use dlpool_core::{NativeError, without_signals};
 
-use super::api::{Native, Object, Raw, call, run};
-use super::context::Queue;
+use super::api::{Object, Raw, call};
 use super::memory::Mem;
+use super::queue::Queue;
+use crate::Native;
 
 /// What stands for a block in a user's hands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +80,6 @@ fn outlives_its_commands(mem: Mem, context: Raw, queue: &Queue, byte: u8) -> Nat
         let outlives = waited || destroyed.recv_timeout(GRACE) == Err(RecvTimeoutError::Timeout);
         drop(asking);
         // SAFETY: the event is new.
-        unsafe { run("clEnqueueFillBuffer", queue.raw(), || fill) }.map(|()| outlives)
+        unsafe { queue.run("clEnqueueFillBuffer", |_| fill) }.map(|()| outlives)
     })
 }

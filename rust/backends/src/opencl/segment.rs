@@ -4,20 +4,18 @@
 //! process can map, and the core deals in those.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use cl3::command_queue as queue;
 use cl3::memory::CL_MEM_ALLOC_HOST_PTR;
-use cl3::types::CL_BLOCKING;
 use dlpool_core::{ALIGN, NativeError, PAGE};
 
-use super::api::{Native, Raw, run};
-use super::context::{Context, lock};
+use super::api::lock;
+use super::context::Context;
 use super::lend::Borrowers;
 use super::memory::{Mapping, Mem};
 use super::probe::Lending;
+use crate::Native;
 
 static SEGMENTS: Mutex<BTreeMap<usize, Arc<Segment>>> = Mutex::new(BTreeMap::new());
 static NEXT_ADDR: AtomicUsize = AtomicUsize::new(1 << 60);
@@ -71,7 +69,19 @@ impl Segment {
         Ok(())
     }
 
-    fn mem(&self) -> &Mem {
+    /// The segment that has these bytes, and their place in it.
+    pub fn find(addr: usize, size: usize) -> Native<(Arc<Self>, usize)> {
+        match lock(&SEGMENTS)?.range(..=addr).next_back() {
+            Some((start, segment)) if (addr - start).saturating_add(size) <= segment.size => {
+                Ok((segment.clone(), addr - start))
+            }
+            _ => Err(NativeError::other(format!(
+                "{addr:#x} is not in memory that a pool took from OpenCL"
+            ))),
+        }
+    }
+
+    pub fn mem(&self) -> &Mem {
         match &self.storage {
             Storage::Plain(mem) => mem,
             Storage::Mapped(mapping) => &mapping.mem,
@@ -93,110 +103,4 @@ pub fn too_large(context: &Context) -> NativeError {
         message: format!("the device's largest buffer is {largest}"),
         out_of_memory: true,
     }
-}
-
-/// Some bytes of device memory; at least one.
-pub(crate) struct Region {
-    pub(super) segment: Arc<Segment>,
-    pub(super) offset: usize,
-    size: usize,
-}
-
-impl Region {
-    pub fn at(addr: usize, size: usize) -> Native<Self> {
-        let segments = lock(&SEGMENTS)?;
-        match segments.range(..=addr).next_back() {
-            Some((start, segment)) if (addr - start).saturating_add(size) <= segment.size => {
-                Ok(Self { segment: segment.clone(), offset: addr - start, size })
-            }
-            _ => Err(NativeError::other(format!(
-                "{addr:#x} is not in memory that a pool took from OpenCL"
-            ))),
-        }
-    }
-
-    /// A sub-buffer, and the place of the region in it. The standard forbids the use of a whole
-    /// segment while kernels work on its other blocks.
-    pub(super) fn window(&self) -> Native<(Mem, usize)> {
-        let lead = self.offset % self.segment.context.alignment;
-        Ok((self.segment.mem().sub_buffer(self.offset - lead, lead + self.size)?, lead))
-    }
-
-    fn queue(&self) -> Raw {
-        self.segment.context.own_queue.raw()
-    }
-
-    pub fn fill(&self, byte: u8) -> Native<()> {
-        let (mem, at) = self.window()?;
-        mem.fill(&self.segment.context.own_queue, byte, at, self.size)
-    }
-
-    /// # Safety
-    /// As many bytes must be valid for writing at `to`.
-    pub unsafe fn read(&self, to: usize) -> Native<()> {
-        let ((mem, at), on, none) = (self.window()?, self.queue(), ptr::null());
-        // SAFETY: the caller vouches for the bytes, and the event is new.
-        unsafe {
-            run("clEnqueueReadBuffer", on, || {
-                queue::enqueue_read_buffer(
-                    on,
-                    mem.raw(),
-                    CL_BLOCKING,
-                    at,
-                    self.size,
-                    to as Raw,
-                    0,
-                    none,
-                )
-            })
-        }
-    }
-
-    /// # Safety
-    /// As many bytes must be valid for reading at `from`.
-    pub unsafe fn write(&self, from: usize) -> Native<()> {
-        let ((mem, at), on, none) = (self.window()?, self.queue(), ptr::null());
-        // SAFETY: the caller vouches for the bytes, and the event is new.
-        unsafe {
-            run("clEnqueueWriteBuffer", on, || {
-                queue::enqueue_write_buffer(
-                    on,
-                    mem.raw(),
-                    CL_BLOCKING,
-                    at,
-                    self.size,
-                    from as Raw,
-                    0,
-                    none,
-                )
-            })
-        }
-    }
-
-    pub fn shares_context_with(&self, other: &Self) -> bool {
-        self.segment.context.raw() == other.segment.context.raw()
-    }
-
-    /// Copies from a region of the same size and context.
-    pub fn copy_from(&self, source: &Self) -> Native<()> {
-        let ((to, to_at), (from, from_at)) = (self.window()?, source.window()?);
-        let (on, to, from, none) = (self.queue(), to.raw(), from.raw(), ptr::null());
-        // SAFETY: the runtime checks the ranges, and the event is new.
-        unsafe {
-            run("clEnqueueCopyBuffer", on, || {
-                queue::enqueue_copy_buffer(on, from, to, from_at, to_at, self.size, 0, none)
-            })
-        }
-    }
-
-    pub fn map(&self, writable: bool) -> Native<Mapping> {
-        let (mem, at) = self.window()?;
-        Mapping::new(mem, self.segment.context.clone(), writable, at, self.size)
-    }
-}
-
-/// Lets the host address some bytes of a block, at least one, which must stay in use until the
-/// result is dropped.
-pub fn map(addr: usize, size: usize, writable: bool) -> Native<Mapping> {
-    Region::at(addr, size)?.map(writable)
 }

@@ -1,7 +1,8 @@
-//! The layout of a process's memfd, and the locks on it.
+//! A process's memfd.
 //!
-//! Records come first, with no unwritten one between them, and segments from `FIRST_SEGMENT` on.
-//! The file is sparse, and the offset of a segment is never used again.
+//! Slots come first, with no unwritten one between them, and segments from `FIRST_SEGMENT` on. A
+//! slot is a record and then a mark for each seat. The file is sparse, and the offset of a segment
+//! is never used again.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
@@ -10,25 +11,26 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
-use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 use std::{mem, process};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 use dlpool_core::{NativeError, PAGE};
 use nix::fcntl::{FallocateFlags, FcntlArg, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{Whence, lseek};
 
-use super::{OpenError, lock};
-use crate::cuda::IpcHandle;
+use super::OpenError;
+use super::marks::{ANY, SEATS};
+use super::record::{Record, Segment};
 use crate::host::failure;
 
 pub(super) const FIRST_SEGMENT: u64 = 1 << 30;
-pub(super) const SLOTS: u64 = FIRST_SEGMENT / size_of::<Record>() as u64;
+const SLOT_SIZE: u64 = (size_of::<Record>() + SEATS) as u64;
+pub(super) const SLOTS: u64 = FIRST_SEGMENT / SLOT_SIZE;
 
-/// The owner has a write lock on this byte for as long as it lives.
-const ALIVE: Range<u64> = 0..1;
+/// The owner has a write lock on this byte for as long as it lives. Those before it are the seats'.
+const ALIVE: usize = SEATS;
 
 /// Names a process's ledger.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,73 +43,20 @@ pub struct Owner {
     pub nonce: u64,
 }
 
-/// What an offer allows.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Terms {
-    Withdrawn,
-    Writable,
-    /// The owner is deciding between the terms above and below.
-    Freezing,
-    Frozen,
-    /// Frozen, and withdrawn by whoever opens it.
-    HandedOver,
-}
-
-/// Where a segment is.
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Segment {
-    /// In the ledger. A CUDA segment has offsets too, for its locks, but nothing lies there.
-    pub offset: u64,
-    pub size: u64,
-    /// In the owner.
-    pub addr: u64,
-    /// All zeros on the host.
-    pub ipc: IpcHandle,
-}
-
-impl Segment {
-    pub fn range(&self) -> Range<u64> {
-        self.offset..self.offset + self.size
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Record {
-    pub terms: u64,
-    pub token: u64,
-    pub segment: Segment,
-    /// Where the block starts in the segment.
-    pub start: u64,
-    pub nbytes: u64,
-}
-
-impl Record {
-    pub fn has(&self, terms: Terms) -> bool {
-        self.terms == terms as u64
-    }
-
-    /// Readers lock the first of these two bytes, and writers the second.
-    pub fn marks(&self) -> Range<u64> {
-        self.segment.offset + self.start..self.segment.offset + self.start + 2
-    }
-}
-
 pub(super) struct Ledger {
     pub file: File,
     pub owner: Owner,
-    /// How often this process has locked each byte. The kernel does not count.
-    marks: Mutex<BTreeMap<u64, usize>>,
 }
 
-/// This process's lock on one byte.
-pub(super) struct Mark(Arc<Ledger>, u64);
+/// Where a slot has the mark of a seat.
+pub(super) fn place_of_mark(slot: u64, seat: usize) -> u64 {
+    slot * SLOT_SIZE + (size_of::<Record>() + seat) as u64
+}
 
-fn flock(kind: i32, bytes: Range<u64>) -> libc::flock {
+fn flock(kind: i32, byte: usize) -> libc::flock {
     // SAFETY: it is plain integers.
     let zero: libc::flock = unsafe { mem::zeroed() };
-    let (l_start, l_len) = (bytes.start as i64, (bytes.end - bytes.start) as i64);
+    let (l_start, l_len) = (byte as i64, 1);
     libc::flock { l_type: kind as i16, l_whence: libc::SEEK_SET as i16, l_start, l_len, ..zero }
 }
 
@@ -124,7 +73,7 @@ impl Ledger {
         file.set_len(FIRST_SEGMENT)?;
         fcntl(&file, FcntlArg::F_SETLK(&flock(libc::F_WRLCK, ALIVE)))?;
         let owner = Owner { pid, fd: file.as_raw_fd(), nonce };
-        Ok(Self { file, owner, marks: Mutex::default() })
+        Ok(Self { file, owner })
     }
 
     /// Opens another process's ledger. A process must have it open only once.
@@ -141,7 +90,7 @@ impl Ledger {
             File::options().read(true).write(true).open(&link)
         });
         match opened {
-            Ok(file) => Ok(Self { file, owner, marks: Mutex::default() }),
+            Ok(file) => Ok(Self { file, owner }),
             Err(error) => Err(match error.kind() {
                 ErrorKind::NotFound => OpenError::OwnerGone(owner.pid),
                 ErrorKind::PermissionDenied => OpenError::Denied(owner.pid),
@@ -150,41 +99,56 @@ impl Ledger {
         }
     }
 
+    pub fn read_at<T: Pod>(&self, at: u64) -> Result<T, NativeError> {
+        let mut value = T::zeroed();
+        let read = self.file.read_exact_at(bytemuck::bytes_of_mut(&mut value), at);
+        read.map(|()| value).map_err(|error| failure("pread", error))
+    }
+
+    pub fn write_at(&self, at: u64, value: &impl Pod) -> Result<(), NativeError> {
+        self.file.write_all_at(bytemuck::bytes_of(value), at).map_err(|e| failure("pwrite", e))
+    }
+
     pub fn read(&self, slot: u64) -> Result<Record, NativeError> {
-        let mut record = Record::zeroed();
-        let at = slot * size_of::<Record>() as u64;
-        let read = self.file.read_exact_at(bytemuck::bytes_of_mut(&mut record), at);
-        read.map(|()| record).map_err(|error| failure("pread", error))
+        self.read_at(slot * SLOT_SIZE)
     }
 
     pub fn write(&self, slot: u64, record: &Record) -> Result<(), NativeError> {
-        let at = slot * size_of::<Record>() as u64;
-        self.file.write_all_at(bytemuck::bytes_of(record), at).map_err(|e| failure("pwrite", e))
+        self.write_at(slot * SLOT_SIZE, record)
     }
 
-    pub fn mark(self: &Arc<Self>, byte: u64) -> Result<Mark, NativeError> {
-        let mut marks = lock(&self.marks);
-        let locked = fcntl(&self.file, FcntlArg::F_SETLK(&flock(libc::F_RDLCK, byte..byte + 1)));
-        locked.map_err(|error| failure("fcntl", error.into()))?;
-        *marks.entry(byte).or_default() += 1;
-        Ok(Mark(self.clone(), byte))
+    /// Visits each slot that has ever had an offer.
+    pub fn each_record(
+        &self,
+        mut visit: impl FnMut(u64, Record) -> Result<(), NativeError>,
+    ) -> Result<(), NativeError> {
+        for slot in 0..SLOTS {
+            match self.read(slot)? {
+                record if record.token == 0 => break,
+                record => visit(slot, record)?,
+            }
+        }
+        Ok(())
     }
 
-    /// Asked for a description, and not for the process, this sees the process's own locks too.
-    fn would_conflict(&self, kind: i32, bytes: Range<u64>) -> Result<bool, NativeError> {
-        let mut found = flock(kind, bytes);
+    /// Locks a byte until this process ends or closes the file, unless another's lock forbids it.
+    pub fn try_lock(&self, kind: i32, byte: usize) -> Result<bool, NativeError> {
+        match fcntl(&self.file, FcntlArg::F_SETLK(&flock(kind, byte))) {
+            Ok(_) => Ok(true),
+            Err(nix::Error::EAGAIN | nix::Error::EACCES) => Ok(false),
+            Err(error) => Err(failure("fcntl", error.into())),
+        }
+    }
+
+    /// The kind of lock on a byte. Asked for a description, this sees the process's own locks too.
+    pub fn lock_on(&self, byte: usize) -> Result<i32, NativeError> {
+        let mut found = flock(libc::F_WRLCK, byte);
         let asked = fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut found));
-        asked
-            .map(|_| i32::from(found.l_type) != libc::F_UNLCK)
-            .map_err(|e| failure("fcntl", e.into()))
-    }
-
-    pub fn is_marked(&self, bytes: Range<u64>) -> Result<bool, NativeError> {
-        self.would_conflict(libc::F_WRLCK, bytes)
+        asked.map(|_| found.l_type.into()).map_err(|error| failure("fcntl", error.into()))
     }
 
     pub fn has_live_owner(&self) -> Result<bool, NativeError> {
-        self.would_conflict(libc::F_RDLCK, ALIVE)
+        Ok(self.lock_on(ALIVE)? == libc::F_WRLCK)
     }
 
     pub fn await_owners_end(&self) -> nix::Result<()> {
@@ -215,15 +179,12 @@ impl Ledger {
     /// After the owner's end, returns every segment of which no process has a block open.
     pub fn punch_all_but_open(&self) -> Result<(), NativeError> {
         let mut open = BTreeMap::new();
-        for slot in 0..SLOTS {
-            match self.read(slot)? {
-                record if record.token == 0 => break,
-                record if self.is_marked(record.marks())? => {
-                    open.insert(record.segment.offset, record.segment.range().end);
-                }
-                _ => {}
+        self.each_record(|slot, Record { segment, .. }| {
+            if segment.is_on_host() && self.is_marked(slot, ANY)? {
+                open.insert(segment.offset, segment.range().end);
             }
-        }
+            Ok(())
+        })?;
         let end = self.file.metadata().map_err(|error| failure("stat", error))?.len();
         let starts = [FIRST_SEGMENT].into_iter().chain(open.values().copied());
         let gaps = starts.zip(open.keys().copied().chain([end])).map(|(start, end)| start..end);
@@ -232,18 +193,5 @@ impl Ledger {
 
     pub fn is_punched(&self, segment: &Segment) -> bool {
         lseek(&self.file, segment.offset as i64, Whence::SeekData) != Ok(segment.offset as i64)
-    }
-}
-
-impl Drop for Mark {
-    fn drop(&mut self) {
-        let Self(ledger, byte) = self;
-        let mut marks = lock(&ledger.marks);
-        let count = marks.entry(*byte).or_insert(1);
-        *count -= 1;
-        if *count == 0 {
-            marks.remove(byte);
-            let _ = fcntl(&ledger.file, FcntlArg::F_SETLK(&flock(libc::F_UNLCK, *byte..*byte + 1)));
-        }
     }
 }

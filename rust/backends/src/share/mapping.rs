@@ -6,7 +6,8 @@ use std::os::fd::AsRawFd;
 use dlpool_core::NativeError;
 use libc::c_void;
 
-use super::ledger::{Ledger, Segment};
+use super::ledger::Ledger;
+use super::record::Segment;
 use crate::host::{self, failure};
 
 /// From Linux 6.1.

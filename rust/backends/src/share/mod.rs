@@ -2,25 +2,28 @@
 //!
 //! A process that shares has one memfd, its *ledger*. That holds its shared host segments, and a
 //! record for each block on offer. Others reach it through `/proc`, which lets only the same user
-//! in, and mark what they have open with file locks, which the kernel lifts when they die. So no
-//! process ever has to answer another.
+//! in, and mark there what they have open. A mark ends with its process, so no process ever has to
+//! answer another.
 //!
-//! An opener locks and then reads the record; the owner changes the record and then looks for
-//! locks. Whichever way they race, one of them sees the other.
+//! An opener marks and then reads the record; the owner changes the record and then looks for
+//! marks. Whichever way they race, one of them sees the other.
 
 mod ledger;
 mod mapping;
+mod marks;
 mod offer;
 mod open;
+mod record;
 mod segments;
 
 use std::collections::BTreeMap;
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use dlpool_core::NativeError;
 
+use crate::lock;
 pub use ledger::Owner;
 pub use offer::{Offer, unclaimed};
 pub use open::{Opened, open};
@@ -75,12 +78,8 @@ fn books() -> MutexGuard<'static, Books> {
     lock(unsafe { &*BOOKS.load(Ordering::Acquire) })
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// Gives a forked child empty books. The parent's are never dropped: closing any descriptor of a
-/// ledger would lift all the locks that the child takes on it.
+/// ledger would lift the lock of the seat that the child takes in it.
 pub(crate) fn start_afresh() {
     BOOKS.store(ptr::null_mut(), Ordering::Release);
 }

@@ -5,7 +5,9 @@ use std::{mem, process};
 
 use dlpool_core::{Event, Hold, NativeError, Pool, Stream, Writer};
 
-use super::ledger::{Ledger, Record, SLOTS, Terms};
+use super::ledger::{Ledger, SLOTS};
+use super::marks::{ANY, WRITER};
+use super::record::{Record, Terms};
 use super::{Handle, books};
 
 /// A record in the ledger. Its slot is free again when this is dropped.
@@ -38,7 +40,7 @@ impl Event for Entry {
             // The offer could not do it when it was dropped.
             self.set(Terms::Withdrawn)?;
         }
-        Ok(!self.ledger.is_marked(self.record.marks())?)
+        Ok(!self.ledger.is_marked(self.slot, ANY)?)
     }
 
     fn wait(&self, _stream: Option<&Stream>) -> Result<(), NativeError> {
@@ -63,11 +65,9 @@ impl Offer {
     /// Offers a frozen block until it has been opened once, however long that takes.
     pub fn hand_over(pool: &Arc<Pool>, block: &Hold) -> Result<Handle, NativeError> {
         let mut offer = Self::on(Terms::HandedOver, pool, block)?;
-        offer
-            .held
-            .take()
-            .into_iter()
-            .for_each(|(hold, entry)| pool.release_when(hold, Arc::new(entry)));
+        if let Some((hold, entry)) = offer.held.take() {
+            pool.release_when(hold, Arc::new(entry));
+        }
         Ok(offer.handle)
     }
 
@@ -110,10 +110,9 @@ impl Offer {
             return entry.set(Terms::Frozen).map(Ok);
         }
         entry.set(Terms::Freezing)?;
-        let marks = entry.record.marks();
         let outcome = entry
             .ledger
-            .is_marked(marks.start + 1..marks.end)
+            .is_marked(entry.slot, WRITER)
             .map(|open| if open { Err(Writer::Foreign) } else { self.pool.freeze(hold) });
         entry.set(if matches!(outcome, Ok(Ok(()))) { Terms::Frozen } else { Terms::Writable })?;
         outcome

@@ -7,24 +7,28 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
-use bytemuck::Zeroable;
 use dlpool_core::{Keeper, NativeError, without_signals};
 
-use super::ledger::{Ledger, Mark, Owner, Record, SLOTS, Segment, Terms};
+use super::ledger::{Ledger, Owner, SLOTS};
 use super::mapping::Mapping;
-use super::{Handle, OpenError, books, lock};
-use crate::Device;
-use crate::cuda::{IpcHandle, IpcMapping};
+use super::marks::{Mark, Seat};
+use super::record::{Record, Segment, Terms};
+use super::{Handle, OpenError, books};
+use crate::cuda::IpcMapping;
+use crate::{Device, lock};
 
 /// Freezing takes three system calls. An owner that takes this long has been stopped.
 const PATIENCE: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(1);
 /// How soon a peer's thread repeats a call that has failed.
 const RETRY: Duration = Duration::from_millis(50);
+/// From this many, the mappings of returned segments are looked for only at each doubling.
+const FEW_MAPPINGS: usize = 64;
 
 /// A process whose blocks this one has opened.
 pub(super) struct Peer {
     ledger: Arc<Ledger>,
+    seat: Arc<Seat>,
     /// By offset. They are kept for reuse, since the first touch of a mapping is slow.
     mappings: Mutex<BTreeMap<u64, Arc<Mapping>>>,
 }
@@ -51,7 +55,7 @@ struct Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        // A forked child has inherited none of the locks.
+        // In a forked child, this would lift its parent's mark.
         if self.pid == process::id() {
             // SAFETY: the field is not used again.
             unsafe { ManuallyDrop::drop(&mut self.held) };
@@ -65,7 +69,7 @@ pub fn open(handle: Handle) -> Result<Opened, OpenError> {
     let peer = Peer::of(handle.owner)?;
     let (record, mark) = peer.hold(handle)?;
     let Record { segment, start, nbytes, .. } = record;
-    let (device, base, mapping): (_, _, Keeper) = if segment.ipc == IpcHandle::zeroed() {
+    let (device, base, mapping): (_, _, Keeper) = if segment.is_on_host() {
         let mapping = peer.map(segment)?;
         (Device::Host, mapping.addr, Box::new(mapping))
     } else if handle.owner.pid == process::id() {
@@ -94,7 +98,8 @@ impl Peer {
         }
         let own = books.own.as_ref().map(|own| own.ledger.clone()).filter(|own| own.owner == owner);
         let ledger = own.clone().map_or_else(|| Ledger::open(owner).map(Arc::new), Ok)?;
-        let peer = Arc::new(Self { ledger, mappings: Mutex::default() });
+        let seat = Arc::new(Seat::take(&ledger)?);
+        let peer = Arc::new(Self { ledger, seat, mappings: Mutex::default() });
         if own.is_none() {
             let (watched, builder) =
                 (peer.clone(), thread::Builder::new().name("dlpool-peer".into()));
@@ -128,8 +133,7 @@ impl Peer {
             if record.token != handle.token || record.has(Terms::Withdrawn) {
                 return Err(OpenError::Released);
             }
-            let mark =
-                ledger.mark(record.marks().start + u64::from(record.has(Terms::Writable)))?;
+            let mark = self.seat.mark(handle.slot, record.has(Terms::Writable))?;
             if !ledger.has_live_owner()? {
                 return Err(OpenError::OwnerGone(handle.owner.pid));
             }
@@ -152,8 +156,11 @@ impl Peer {
         if let Some(mapping) = mappings.get(&segment.offset) {
             return Ok(mapping.clone());
         }
-        mappings
-            .retain(|_, old| Arc::strong_count(old) > 1 || !self.ledger.is_punched(&old.segment));
+        if mappings.len() < FEW_MAPPINGS || mappings.len().is_power_of_two() {
+            mappings.retain(|_, old| {
+                Arc::strong_count(old) > 1 || !self.ledger.is_punched(&old.segment)
+            });
+        }
         let mapping = Arc::new(Mapping::new(&self.ledger, segment)?);
         mapping.collapse();
         mappings.insert(segment.offset, mapping.clone());

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 use dlpool_core::{NativeError, PAGE};
 
-use super::ledger::{FIRST_SEGMENT, Ledger, Segment};
+use super::ledger::{FIRST_SEGMENT, Ledger};
 use super::mapping::Mapping;
+use super::record::Segment;
 use super::{Books, books};
 use crate::cuda::IpcHandle;
 use crate::host::failure;
@@ -86,10 +87,8 @@ pub(crate) fn free_host(addr: usize, size: usize) -> Result<(), NativeError> {
 
 /// Enters a CUDA segment in the books.
 pub(crate) fn add_cuda(addr: usize, size: usize, ipc: IpcHandle) -> Result<(), NativeError> {
-    let mut books = books();
-    let own = books.own()?;
-    let segment = Segment { addr: addr as u64, ipc, ..own.next_segment(size)? };
-    own.segments.insert(addr, segment);
+    let segment = Segment { offset: 0, size: size as u64, addr: addr as u64, ipc };
+    books().own()?.segments.insert(addr, segment);
     Ok(())
 }
 

@@ -1,0 +1,96 @@
+//! Who has which block open.
+//!
+//! An opener takes a *seat* in the owner's ledger: a file lock, which the kernel lifts when the
+//! process dies. It marks a block in that seat's byte of the block's slot, and a mark counts only
+//! while its seat is taken. A lock for each block would be simpler, but the kernel walks through
+//! all locks of a file at every call.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use dlpool_core::NativeError;
+
+use super::ledger::{Ledger, place_of_mark};
+use crate::lock;
+
+pub(super) const SEATS: usize = 1024;
+
+/// The bits of a mark.
+const READER: u8 = 1;
+pub(super) const WRITER: u8 = 2;
+pub(super) const ANY: u8 = READER | WRITER;
+
+impl Ledger {
+    /// Whether a live process has the block of a slot open in one of these ways.
+    pub fn is_marked(&self, slot: u64, ways: u8) -> Result<bool, NativeError> {
+        let marks: [u8; SEATS] = self.read_at(place_of_mark(slot, 0))?;
+        for seat in (0..SEATS).filter(|&seat| marks[seat] & ways != 0) {
+            // What was read first may be the mark of a dead process, whose seat another has taken.
+            if self.lock_on(seat)? == libc::F_RDLCK
+                && self.read_at::<u8>(place_of_mark(slot, seat))? & ways != 0
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// This process's place in a ledger. It is taken for as long as the ledger is open.
+pub(super) struct Seat {
+    ledger: Arc<Ledger>,
+    number: usize,
+    /// For each marked slot, how often its block is open for reading and for writing.
+    counts: Mutex<HashMap<u64, [usize; 2]>>,
+}
+
+impl Seat {
+    /// A seat has a write lock while its last process's marks are wiped, and a read lock after.
+    pub fn take(ledger: &Arc<Ledger>) -> Result<Self, NativeError> {
+        for number in 0..SEATS {
+            if ledger.try_lock(libc::F_WRLCK, number)? {
+                ledger
+                    .each_record(|slot, _| ledger.write_at(place_of_mark(slot, number), &0_u8))?;
+                ledger.try_lock(libc::F_RDLCK, number)?;
+                return Ok(Self { ledger: ledger.clone(), number, counts: Mutex::default() });
+            }
+        }
+        Err(NativeError::other(format!(
+            "at most {SEATS} live processes can have opened buffers of process {}",
+            ledger.owner.pid
+        )))
+    }
+
+    pub fn mark(self: &Arc<Self>, slot: u64, writes: bool) -> Result<Mark, NativeError> {
+        self.count(slot, writes, |count| count + 1)?;
+        Ok(Mark { seat: self.clone(), slot, writes })
+    }
+
+    fn count(&self, slot: u64, writes: bool, step: fn(usize) -> usize) -> Result<(), NativeError> {
+        let mut all = lock(&self.counts);
+        let mut counts = all.get(&slot).copied().unwrap_or_default();
+        counts[usize::from(writes)] = step(counts[usize::from(writes)]);
+        let mark = (READER * u8::from(counts[0] != 0)) | (WRITER * u8::from(counts[1] != 0));
+        self.ledger.write_at(place_of_mark(slot, self.number), &mark)?;
+        if mark == 0 {
+            all.remove(&slot)
+        } else {
+            all.insert(slot, counts)
+        };
+        Ok(())
+    }
+}
+
+/// Keeps the owner from reusing a block, until this is dropped or the process dies.
+pub(super) struct Mark {
+    seat: Arc<Seat>,
+    slot: u64,
+    writes: bool,
+}
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        // The byte has its memory since it was set, so nothing can make this fail.
+        let _ = self.seat.count(self.slot, self.writes, |count| count - 1);
+    }
+}
