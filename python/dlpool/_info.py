@@ -33,8 +33,7 @@ def info() -> str:
         try:
             devices += devices_of(backend)
         except (_core.DeviceError, ValueError) as error:
-            cause = str(error).partition(". Host memory")[0].split(" memory: ", 1)[-1]
-            problems.append(f"{backend}: {cause}")
+            problems.append(f"{backend}: {error}")
     try:
         current = get_device()
     except (_core.DeviceError, ValueError) as error:

@@ -1,6 +1,6 @@
 //! The list of devices, the current one, and the settings.
 
-use dlpool_backends::{Description, Device, env};
+use dlpool_backends::{Description, Device, DeviceError, env};
 use dlpool_core::default_max_bytes;
 use pyo3::prelude::*;
 
@@ -18,7 +18,11 @@ pub fn list_devices(device: Arg) -> PyResult<Vec<Row>> {
     let row = |Description { device, platform, name, memory_size, version }| {
         (device.to_string(), platform, name, memory_size, default_max_bytes(memory_size), version)
     };
-    Ok(py.detach(|| device.list_backend()).or_raise()?.into_iter().map(row).collect())
+    let listed = match py.detach(|| device.list_backend()) {
+        Err(DeviceError::Driver(_, cause)) => Err(cause).or_raise(),
+        outcome => outcome.or_raise(),
+    };
+    Ok(listed?.into_iter().map(row).collect())
 }
 
 /// Makes a device this thread's current one; with `None`, the default again.
