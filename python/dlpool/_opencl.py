@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from dlpool._core import Buffer, Pool, opencl_buffer, opencl_queue
+from dlpool._core import Buffer, Pool, opencl_alloc, opencl_buffer, opencl_queue
 
 if TYPE_CHECKING:
     import pyopencl
@@ -25,11 +25,10 @@ def start_pyopencl() -> None:
 
 def queue(self: Pool) -> pyopencl.CommandQueue:
     """The pyopencl queue that the pool was made with, or else one in its context."""
-    if not self.device.startswith("opencl"):
-        raise AttributeError(f"a pool on {self.device} has no OpenCL context or queue")
+    handle = opencl_queue(self)
     import pyopencl
 
-    return pyopencl.CommandQueue.from_int_ptr(opencl_queue(self))
+    return pyopencl.CommandQueue.from_int_ptr(handle)
 
 
 def context(self: Pool) -> pyopencl.Context:
@@ -42,9 +41,7 @@ def allocate(self: Pool, nbytes: int) -> pyopencl.Buffer | None:
 
     The block is reused once that is gone and the commands that use it have finished, on any queue.
     """
-    if not self.device.startswith("opencl:"):
-        raise TypeError(f"pyopencl needs a pool of an OpenCL device, not of {self.device}")
-    return opencl_buffer(self.alloc(nbytes), None)
+    return opencl_alloc(self, nbytes)
 
 
 def to_pyopencl(self: Buffer, queue: pyopencl.CommandQueue | None = None) -> pyopencl.array.Array:

@@ -39,7 +39,7 @@ mod _core {
         gather::{copy_part, gather},
         hooks::{check_xla_cpu, redirect_xla_cuda, serve_numpy, serve_xla, xla_has_asked},
         inspect::{add_site, forgotten_locks, list_blocks, reset},
-        opencl::{Mapped, opencl_buffer, opencl_offloads, opencl_queue},
+        opencl::{Mapped, opencl_alloc, opencl_buffer, opencl_offloads, opencl_queue},
         pool::Pool,
         record::Recording,
         share::{open_shared, unclaimed},

@@ -10,11 +10,12 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use super::{OpenCl, handle, of};
+use super::{OpenCl, handle};
 use crate::args::{self, Arg};
 use crate::buffer::Buffer;
 use crate::errors::OrRaise;
 use crate::export::Lease;
+use crate::pool::Pool;
 
 /// Lives as long as a `cl_mem` of a block does.
 struct Loan {
@@ -48,6 +49,18 @@ impl Drop for Sentinel {
     }
 }
 
+/// A new block as a `pyopencl.Buffer`; `None` for no bytes.
+#[pyfunction]
+pub fn opencl_alloc<'py>(
+    pool: &Bound<'py, Pool>,
+    nbytes: Arg<'_, 'py>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let py = pool.py();
+    lender(pool.get())?;
+    let buffer = pool.call_method1(intern!(py, "alloc"), (nbytes,))?;
+    opencl_buffer(py, buffer.cast::<Buffer>()?.get(), None)
+}
+
 /// A `pyopencl.Buffer` that keeps a buffer's block in use until the device has finished with it;
 /// `None` for no bytes. From now on, reads and writes of the buffer wait for `queue`.
 #[pyfunction]
@@ -58,13 +71,8 @@ pub fn opencl_buffer<'py>(
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
     static WRAP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let (pool, export) = (buffer.pool(py), buffer._export(true)?);
-    if !matches!(export.device, Device::OpenCl(_)) {
-        let device = export.device;
-        return Err(PyTypeError::new_err(format!(
-            "pyopencl needs the memory of an OpenCL device, such as \"opencl:0\", not of {device}"
-        )));
-    }
-    let (state, core, nbytes) = (of(pool.get())?, &pool.get().core, export.layout.nbytes);
+    let (state, core) = (lender(pool.get())?, &pool.get().core);
+    let (addr, nbytes) = (export.addr(), export.layout.nbytes);
     let queue = queue.map(|queue| own_queue(state, queue)).transpose()?;
     if nbytes == 0 {
         return Ok(None);
@@ -75,14 +83,23 @@ pub fn opencl_buffer<'py>(
     let wrap = WRAP.get_or_try_init(py, || {
         py.import("pyopencl")?.getattr("Buffer")?.getattr("from_int_ptr").map(Bound::unbind)
     })?;
-    let loan = Arc::new(Loan { _lease: export.lease(), draining: OnceLock::new() });
+    let loan = Arc::new(Loan { _lease: export.into_lease(), draining: OnceLock::new() });
     let sentinel =
         Sentinel { loan: Arc::downgrade(&loan), draining: state.draining.clone(), nbytes };
     // SAFETY: the loan's lease is on this block.
-    let mem = unsafe { opencl::lend(core, export.addr(), nbytes, loan) }.or_raise()?;
+    let mem = unsafe { opencl::lend(core, addr, nbytes, loan) }.or_raise()?;
     let wrapped = wrap.bind(py).call1((mem, false))?;
     wrapped.setattr(intern!(py, "_dlpool"), sentinel)?;
     Ok(Some(wrapped))
+}
+
+fn lender(pool: &Pool) -> PyResult<&OpenCl> {
+    pool.opencl.as_ref().filter(|_| matches!(pool.device, Device::OpenCl(_))).ok_or_else(|| {
+        PyTypeError::new_err(format!(
+            "pyopencl needs the memory of an OpenCL device, such as \"opencl:0\", not of {}",
+            pool.device
+        ))
+    })
 }
 
 fn own_queue(state: &OpenCl, value: Arg) -> PyResult<Queue> {

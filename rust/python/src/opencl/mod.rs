@@ -11,14 +11,14 @@ use std::sync::atomic::AtomicUsize;
 use dlpool_backends::Device;
 use dlpool_backends::opencl::Context;
 use dlpool_core::ALIGN;
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
 
 use crate::args::{self, Arg};
 use crate::errors::OrRaise;
 use crate::pool::Pool;
 pub use drain::allocate;
-pub use lend::opencl_buffer;
+pub use lend::{opencl_alloc, opencl_buffer};
 pub use mapped::{Mapped, opencl_offloads};
 
 /// What only a pool of an OpenCL device has.
@@ -79,15 +79,13 @@ pub fn fit_step(opencl: Option<&OpenCl>, step: NonZeroUsize) -> NonZeroUsize {
     NonZeroUsize::new(step.get().next_multiple_of(unit.unwrap_or(1))).unwrap_or(step)
 }
 
-fn of(pool: &Pool) -> PyResult<&OpenCl> {
-    pool.core.usable().or_raise()?;
-    pool.opencl.as_ref().ok_or_else(|| {
-        PyTypeError::new_err(format!("a pool on {} has no OpenCL context", pool.device))
-    })
-}
-
 /// The handle of the queue that goes with a pool.
 #[pyfunction]
 pub fn opencl_queue(pool: &Pool) -> PyResult<usize> {
-    Ok(of(pool)?.context.queue.handle())
+    let state = pool.opencl.as_ref().ok_or_else(|| {
+        let device = pool.device;
+        PyAttributeError::new_err(format!("a pool on {device} has no OpenCL context or queue"))
+    })?;
+    pool.core.usable().or_raise()?;
+    Ok(state.context.queue.handle())
 }
