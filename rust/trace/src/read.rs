@@ -1,25 +1,14 @@
-//! From rows to a checked [`Trace`].
+//! From a file to a [`Trace`], and how a file shows that it is cut off.
 
-use std::collections::hash_map::Entry;
 use std::io::{BufReader, Read};
 use std::path::Path;
-use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
-
-use crate::cells::{Row, broke_off, utf8};
-use crate::header::{Column, HEAD, Header};
+use crate::builder::Builder;
+use crate::cells::{Row, broke_off};
+use crate::header::{HEAD, Header};
 use crate::rows::{Ending, Rows};
 use crate::source::{BUFFER, Source};
-use crate::trace::{Block, Event, History, Op, Text, Trace};
-use crate::{Error, Watch, quote};
-
-/// The most that one pool may have in use or reserved. A replay keeps books for each page.
-const MAX_BYTES: usize = 16 << 40;
-const MAX_EVENTS: u32 = 1_000_000_000;
-
-type Key = SmallVec<[u8; 16]>;
+use crate::{Error, Trace, Watch};
 
 impl Trace {
     /// Reads a file. One that is cut off gives what it has.
@@ -34,8 +23,7 @@ impl Trace {
         rows.count_lines(title);
         rows.advance()?;
 
-        let mut reader = Reader::default();
-        reader.texts.intern(b"").map_err(Error::File)?;
+        let mut builder = Builder::new();
         let mut cut_off = None;
         while rows.advance()? {
             if rows.is_blank_from(0) {
@@ -47,7 +35,7 @@ impl Trace {
             } else if rows.ending == Ending::File && row.is_half() {
                 cut_off = Some(format!("it stops in the middle of line {line}"));
             } else {
-                reader.add(&row).map_err(|cause| Error::Line(line, cause))?;
+                builder.add(&row).map_err(|cause| Error::Line(line, cause))?;
                 if rows.ending == Ending::File && row.ends_in_size() {
                     cut_off =
                         Some(format!("line {line} has no line end, so its size may be short"));
@@ -56,205 +44,9 @@ impl Trace {
         }
         if cut_off.is_none() && broke_off(&rows) {
             cut_off = Some("its gzip stream has no end".into());
-        } else if cut_off.is_none() && header.is_recording() && !reader.ended {
+        } else if cut_off.is_none() && header.is_recording() && !builder.ended {
             cut_off = Some("it has no end row".into());
         }
-        Ok(reader.finish(cut_off))
+        Ok(builder.finish(cut_off))
     }
-}
-
-#[derive(Default)]
-struct Texts {
-    all: Vec<Arc<str>>,
-    known: FxHashMap<Arc<[u8]>, Text>,
-}
-
-impl Texts {
-    fn intern(&mut self, cell: &[u8]) -> Result<Text, String> {
-        if let Some(&text) = self.known.get(cell) {
-            return Ok(text);
-        }
-        let (text, index) = (Arc::<str>::from(utf8(cell)?), self.all.len() as Text);
-        self.known.insert(text.clone().into(), index);
-        self.all.push(text);
-        Ok(index)
-    }
-}
-
-/// A pool, as far as the rows so far tell.
-#[derive(Default)]
-struct OpenPool {
-    history: History,
-    /// The blocks in use and their sizes, by id.
-    live: FxHashMap<Key, (u32, usize)>,
-    in_use: usize,
-    reserved: usize,
-}
-
-#[derive(Default)]
-struct Reader {
-    pools: Vec<OpenPool>,
-    by_name: FxHashMap<(Key, Key), usize>,
-    texts: Texts,
-    events: u32,
-    start: Option<f64>,
-    /// Since `start`. It never goes back, though the rows of two threads may.
-    seconds: f64,
-    ended: bool,
-}
-
-fn lowercase(word: &[u8]) -> Key {
-    let mut key = Key::from_slice(word);
-    key.make_ascii_lowercase();
-    key
-}
-
-impl Reader {
-    fn add(&mut self, row: &Row) -> Result<(), String> {
-        if self.ended {
-            return Err("a row follows the end row".into());
-        }
-        if !row.rows.is_blank_from(row.header.width) {
-            return Err("it has more cells than the header. Is a separator not in quotes?".into());
-        }
-        if self.events == MAX_EVENTS {
-            return Err("a trace can have at most a billion events".into());
-        }
-        if let Some(time) = row.seconds()? {
-            let nanoseconds = ((time - *self.start.get_or_insert(time)) * 1e9).round();
-            self.seconds = self.seconds.max(nanoseconds / 1e9);
-        }
-        match &*lowercase(row.word(Column::Op)) {
-            b"alloc" => self.alloc(row)?,
-            b"free" => self.free(row)?,
-            b"site" => self.block(row)?.site = self.texts.intern(row.text(Column::Site))?,
-            b"lock" => {
-                let site = self.texts.intern(row.text(Column::Site))?;
-                let block = self.block(row)?;
-                block.lock_site = if block.locks == 0 { site } else { block.lock_site };
-                block.locks += 1;
-            }
-            b"unlock" => {
-                let block = self.block(row)?;
-                block.locks = block.locks.saturating_sub(1);
-            }
-            b"native_alloc" => self.native(row, Op::NativeAlloc)?,
-            b"native_free" => self.native(row, Op::NativeFree)?,
-            b"end" => self.ended = true,
-            _ => {
-                let known = "alloc, free, site, lock, unlock, native_alloc, native_free or end";
-                return Err(format!("the op {} is not {known}", quote(row.word(Column::Op))));
-            }
-        }
-        self.events += u32::from(!self.ended);
-        Ok(())
-    }
-
-    fn event(&self, op: Op) -> Event {
-        Event { seconds: self.seconds, number: self.events + 1, op, block: 0, bytes: 0 }
-    }
-
-    fn pool(&mut self, row: &Row) -> Result<&mut OpenPool, String> {
-        let name = (lowercase(row.word(Column::Device)), Key::from_slice(row.word(Column::Pool)));
-        let index = match self.by_name.entry(name) {
-            Entry::Occupied(entry) => *entry.get(),
-            Entry::Vacant(entry) => {
-                let (device, pool) = (utf8(&entry.key().0)?.into(), utf8(&entry.key().1)?.into());
-                let history = History { device, pool, ..History::default() };
-                self.pools.push(OpenPool { history, ..OpenPool::default() });
-                *entry.insert(self.pools.len() - 1)
-            }
-        };
-        Ok(&mut self.pools[index])
-    }
-
-    fn alloc(&mut self, row: &Row) -> Result<(), String> {
-        let (id, bytes, event) = (row.word(Column::Id), row.bytes()?, self.event(Op::Alloc));
-        let site = self.texts.intern(row.text(Column::Site))?;
-        let tag = self.texts.intern(row.text(Column::Tag))?;
-        let library = self.texts.intern(&lowercase(row.word(Column::Library)))?;
-        let OpenPool { history, live, in_use, .. } = self.pool(row)?;
-        let (block, index) = (history.blocks.len() as u32, history.events.len());
-        if id.is_empty() {
-            return Err("the id is missing".into());
-        }
-        if let Some((other, _)) = live.insert(Key::from_slice(id), (block, bytes)) {
-            let line = history.blocks[other as usize].line;
-            return Err(format!("the id {} is still in use, since line {line}", quote(id)));
-        }
-        *in_use = add(*in_use, bytes)?;
-        if *in_use > history.peak.0 {
-            history.peak = (*in_use, index);
-        }
-        history.events.push(Event { block, bytes, ..event });
-        let (line, alloc) = (row.rows.line, index as u32);
-        history.blocks.push(Block {
-            line,
-            alloc,
-            free: None,
-            site,
-            tag,
-            library,
-            locks: 0,
-            lock_site: 0,
-        });
-        Ok(())
-    }
-
-    fn free(&mut self, row: &Row) -> Result<(), String> {
-        let (id, event) = (Self::known_id(row)?, self.event(Op::Free));
-        let OpenPool { history, live, in_use, .. } = self.pool(row)?;
-        let (block, bytes) = live.remove(id).ok_or_else(|| unknown(id))?;
-        *in_use -= bytes;
-        history.blocks[block as usize].free = Some(history.events.len() as u32);
-        history.events.push(Event { block, bytes, ..event });
-        Ok(())
-    }
-
-    fn block(&mut self, row: &Row) -> Result<&mut Block, String> {
-        let (id, pool) = (Self::known_id(row)?, self.pool(row)?);
-        let &(block, _) = pool.live.get(id).ok_or_else(|| unknown(id))?;
-        Ok(&mut pool.history.blocks[block as usize])
-    }
-
-    /// The id of a row whose block has its size already. The row need not repeat that.
-    fn known_id<'a>(row: &'a Row<'_>) -> Result<&'a [u8], String> {
-        if !row.word(Column::Bytes).is_empty() {
-            row.bytes()?;
-        }
-        Ok(row.word(Column::Id))
-    }
-
-    fn native(&mut self, row: &Row, op: Op) -> Result<(), String> {
-        let event = Event { bytes: row.bytes()?, ..self.event(op) };
-        let OpenPool { history, reserved, .. } = self.pool(row)?;
-        *reserved = match op {
-            Op::NativeAlloc => add(*reserved, event.bytes)?,
-            _ => reserved.checked_sub(event.bytes).ok_or("it returns more than is reserved")?,
-        };
-        history.events.push(event);
-        Ok(())
-    }
-
-    fn finish(self, cut_off: Option<String>) -> Trace {
-        let pools = self.pools.into_iter().map(|pool| pool.history);
-        let mut trace = Trace { texts: self.texts.all, ..Trace::default() };
-        trace.pools = pools.filter(|pool| !pool.events.is_empty()).collect();
-        trace.about.events = self.events;
-        trace.about.seconds = Some(self.seconds).filter(|&seconds| seconds > 0.0);
-        trace.about.cut_off = cut_off;
-        trace
-    }
-}
-
-fn add(total: usize, bytes: usize) -> Result<usize, String> {
-    let sum = total.checked_add(bytes).filter(|&sum| sum <= MAX_BYTES);
-    sum.ok_or_else(|| format!("{bytes} more bytes take the pool past the limit of 16 TiB"))
-}
-
-fn unknown(id: &[u8]) -> String {
-    format!(
-        "the id {} is unknown: it was never allocated in this pool, or is freed already",
-        quote(id)
-    )
 }

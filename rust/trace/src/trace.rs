@@ -14,16 +14,15 @@ pub(crate) type Set<T> = IndexSet<T, FxBuildHasher>;
 pub(crate) type Text = u32;
 
 /// A trace that has been checked: each release has its block.
-#[derive(Default)]
 pub struct Trace {
     pub(crate) about: About,
     pub(crate) pools: Vec<History>,
     /// Every site, tag and library, once. The first is the empty one.
-    pub(crate) texts: Vec<Arc<str>>,
+    pub(crate) texts: Set<Arc<str>>,
 }
 
 /// What is known of the file as a whole.
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub(crate) struct About {
     pub events: u32,
     /// From the first row to the last, if the rows have times.

@@ -81,10 +81,8 @@ impl Trace {
                 (*bytes, *blocks) = (bytes.saturating_add(history.bytes_of(block)), *blocks + 1);
             }
         }
-        let mut sums: Vec<_> = sums
-            .into_iter()
-            .map(|(site, sum)| (sum.0, sum.1, &*self.texts[site as usize]))
-            .collect();
+        let mut sums: Vec<_> =
+            sums.into_iter().map(|(site, sum)| (sum.0, sum.1, &**self.text(site))).collect();
         sums.sort_unstable_by_key(|&sum| Reverse(sum));
         sums.truncate(LARGEST_SITES);
         sums

@@ -1,0 +1,206 @@
+//! From rows to the checked history of each pool.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::cells::{Row, utf8};
+use crate::header::Column;
+use crate::quote;
+use crate::trace::{About, Block, Event, History, Op, Set, Text, Trace};
+
+/// The most that one pool may have in use or reserved. A replay keeps books for each page.
+const MAX_BYTES: usize = 16 << 40;
+const MAX_EVENTS: u32 = 1_000_000_000;
+
+type Key = SmallVec<[u8; 16]>;
+
+/// A pool, as far as the rows so far tell.
+#[derive(Default)]
+struct OpenPool {
+    history: History,
+    /// The blocks in use and their sizes, by id.
+    live: FxHashMap<Key, (u32, usize)>,
+    in_use: usize,
+    reserved: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Builder {
+    pools: Vec<OpenPool>,
+    by_name: FxHashMap<(Key, Key), usize>,
+    texts: Set<Arc<str>>,
+    events: u32,
+    start: Option<f64>,
+    /// Since `start`. It never goes back, though the rows of two threads may.
+    seconds: f64,
+    pub ended: bool,
+}
+
+fn lowercase(word: &[u8]) -> Key {
+    let mut key = Key::from_slice(word);
+    key.make_ascii_lowercase();
+    key
+}
+
+impl Builder {
+    pub fn new() -> Self {
+        Self { texts: Set::from_iter(["".into()]), ..Self::default() }
+    }
+
+    pub fn add(&mut self, row: &Row) -> Result<(), String> {
+        if self.ended {
+            return Err("a row follows the end row".into());
+        }
+        if !row.rows.is_blank_from(row.header.width) {
+            return Err("it has more cells than the header. Is a separator not in quotes?".into());
+        }
+        if self.events == MAX_EVENTS {
+            return Err("a trace can have at most a billion events".into());
+        }
+        if let Some(time) = row.seconds()? {
+            let nanoseconds = ((time - *self.start.get_or_insert(time)) * 1e9).round();
+            self.seconds = self.seconds.max(nanoseconds / 1e9);
+        }
+        match &*lowercase(row.word(Column::Op)) {
+            b"alloc" => self.alloc(row)?,
+            b"free" => self.free(row)?,
+            b"site" => self.block(row)?.site = self.intern(row.text(Column::Site))?,
+            b"lock" => {
+                let site = self.intern(row.text(Column::Site))?;
+                let block = self.block(row)?;
+                block.lock_site = if block.locks == 0 { site } else { block.lock_site };
+                block.locks += 1;
+            }
+            b"unlock" => {
+                let block = self.block(row)?;
+                block.locks = block.locks.saturating_sub(1);
+            }
+            b"native_alloc" => self.native(row, Op::NativeAlloc)?,
+            b"native_free" => self.native(row, Op::NativeFree)?,
+            b"end" => self.ended = true,
+            _ => {
+                let known = "alloc, free, site, lock, unlock, native_alloc, native_free or end";
+                return Err(format!("the op {} is not {known}", quote(row.word(Column::Op))));
+            }
+        }
+        self.events += u32::from(!self.ended);
+        Ok(())
+    }
+
+    fn intern(&mut self, cell: &[u8]) -> Result<Text, String> {
+        let text = utf8(cell)?;
+        let known = if text.is_empty() { Some(0) } else { self.texts.get_index_of(text) };
+        Ok(known.unwrap_or_else(|| self.texts.insert_full(text.into()).0) as Text)
+    }
+
+    fn event(&self, op: Op) -> Event {
+        Event { seconds: self.seconds, number: self.events + 1, op, block: 0, bytes: 0 }
+    }
+
+    fn pool(&mut self, row: &Row) -> Result<&mut OpenPool, String> {
+        let name = (lowercase(row.word(Column::Device)), Key::from_slice(row.word(Column::Pool)));
+        let index = match self.by_name.entry(name) {
+            Entry::Occupied(entry) => *entry.get(),
+            Entry::Vacant(entry) => {
+                let (device, pool) = (utf8(&entry.key().0)?.into(), utf8(&entry.key().1)?.into());
+                let history = History { device, pool, ..History::default() };
+                self.pools.push(OpenPool { history, ..OpenPool::default() });
+                *entry.insert(self.pools.len() - 1)
+            }
+        };
+        Ok(&mut self.pools[index])
+    }
+
+    fn alloc(&mut self, row: &Row) -> Result<(), String> {
+        let (id, bytes, event) = (row.word(Column::Id), row.bytes()?, self.event(Op::Alloc));
+        let site = self.intern(row.text(Column::Site))?;
+        let tag = self.intern(row.text(Column::Tag))?;
+        let library = self.intern(&lowercase(row.word(Column::Library)))?;
+        let OpenPool { history, live, in_use, .. } = self.pool(row)?;
+        let (block, index) = (history.blocks.len() as u32, history.events.len());
+        if id.is_empty() {
+            return Err("the id is missing".into());
+        }
+        if let Some((other, _)) = live.insert(Key::from_slice(id), (block, bytes)) {
+            let line = history.blocks[other as usize].line;
+            return Err(format!("the id {} is still in use, since line {line}", quote(id)));
+        }
+        *in_use = add(*in_use, bytes)?;
+        if *in_use > history.peak.0 {
+            history.peak = (*in_use, index);
+        }
+        history.events.push(Event { block, bytes, ..event });
+        let (line, alloc) = (row.rows.line, index as u32);
+        history.blocks.push(Block {
+            line,
+            alloc,
+            free: None,
+            site,
+            tag,
+            library,
+            locks: 0,
+            lock_site: 0,
+        });
+        Ok(())
+    }
+
+    fn free(&mut self, row: &Row) -> Result<(), String> {
+        let (id, event) = (Self::known_id(row)?, self.event(Op::Free));
+        let OpenPool { history, live, in_use, .. } = self.pool(row)?;
+        let (block, bytes) = live.remove(id).ok_or_else(|| unknown(id))?;
+        *in_use -= bytes;
+        history.blocks[block as usize].free = Some(history.events.len() as u32);
+        history.events.push(Event { block, bytes, ..event });
+        Ok(())
+    }
+
+    fn block(&mut self, row: &Row) -> Result<&mut Block, String> {
+        let (id, pool) = (Self::known_id(row)?, self.pool(row)?);
+        let &(block, _) = pool.live.get(id).ok_or_else(|| unknown(id))?;
+        Ok(&mut pool.history.blocks[block as usize])
+    }
+
+    /// The id of a row whose block has its size already. The row need not repeat that.
+    fn known_id<'a>(row: &'a Row<'_>) -> Result<&'a [u8], String> {
+        if !row.word(Column::Bytes).is_empty() {
+            row.bytes()?;
+        }
+        Ok(row.word(Column::Id))
+    }
+
+    fn native(&mut self, row: &Row, op: Op) -> Result<(), String> {
+        let event = Event { bytes: row.bytes()?, ..self.event(op) };
+        let OpenPool { history, reserved, .. } = self.pool(row)?;
+        *reserved = match op {
+            Op::NativeAlloc => add(*reserved, event.bytes)?,
+            _ => reserved.checked_sub(event.bytes).ok_or("it returns more than is reserved")?,
+        };
+        history.events.push(event);
+        Ok(())
+    }
+
+    pub fn finish(self, cut_off: Option<String>) -> Trace {
+        let pools = self.pools.into_iter().map(|pool| pool.history);
+        let seconds = Some(self.seconds).filter(|&seconds| seconds > 0.0);
+        Trace {
+            about: About { events: self.events, seconds, cut_off },
+            pools: pools.filter(|pool| !pool.events.is_empty()).collect(),
+            texts: self.texts,
+        }
+    }
+}
+
+fn add(total: usize, bytes: usize) -> Result<usize, String> {
+    let sum = total.checked_add(bytes).filter(|&sum| sum <= MAX_BYTES);
+    sum.ok_or_else(|| format!("{bytes} more bytes take the pool past the limit of 16 TiB"))
+}
+
+fn unknown(id: &[u8]) -> String {
+    format!(
+        "the id {} is unknown: it was never allocated in this pool, or is freed already",
+        quote(id)
+    )
+}
