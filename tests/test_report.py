@@ -249,10 +249,12 @@ def test_the_page_is_named_after_the_trace_and_never_replaces_it(tmp_path, monke
     assert (tmp_path / "run.1.html").read_text().startswith("<!doctype html>")
     assert command("report", trace, "-o", trace.name) == 2
     assert command("report", trace, "-o", "missing/page.html") == 2
+    assert command("report", trace, "-o", "x" * 300) == 2
     assert trace.read_text() == recording(*PROGRAM)
     errors = capsys.readouterr().err
     assert "is the trace itself" in errors
     assert "missing/page.html: No such file" in errors
+    assert "xx: File name too long" in errors
 
 
 def test_a_bad_trace_leaves_no_page(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import html
 import json
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -16,8 +17,9 @@ def report(path: Path, output: Path | None) -> None:
     except ImportError:
         refuse('the report needs dlpool\'s "report" extra: pip install plotly')
     output = output or Path(path.name.removesuffix(".gz").removesuffix(".csv") + ".html")
-    if output.exists() and path.exists() and output.samefile(path):
-        refuse(f"{output} is the trace itself: name another file with -o")
+    with suppress(OSError):  # Reading or writing says what is wrong with a name.
+        if output.samefile(path):
+            refuse(f"{output} is the trace itself: name another file with -o")
     trace = read(path)
     with working(path):
         summary = trace.summary()
