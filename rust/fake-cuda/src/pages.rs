@@ -4,14 +4,14 @@
 //! names a newer allocation, and is never mistaken for pageable memory.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU8;
 use std::sync::{LazyLock, Mutex};
 
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::abi::*;
 
@@ -95,12 +95,7 @@ pub fn shared_with_children<const N: usize>() -> &'static [AtomicU8; N] {
 }
 
 pub fn memory_file(name: &str) -> Result<File> {
-    let name = CString::new(name).or(Err(INVALID_VALUE))?;
-    // SAFETY: the name ends in NUL.
-    let fd = unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) };
-    ensure(fd >= 0, OUT_OF_MEMORY)?;
-    // SAFETY: the descriptor is new, and nothing else owns it.
-    Ok(unsafe { File::from_raw_fd(fd) })
+    memfd_create(name, MFdFlags::MFD_CLOEXEC).map(File::from).or(Err(OUT_OF_MEMORY))
 }
 
 /// Puts a view of `file`, which a forked child lacks, in place of a range.

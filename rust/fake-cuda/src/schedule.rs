@@ -73,7 +73,7 @@ impl Schedule {
         clock
     }
 
-    /// Timelines `work` behind the stream's own and behind `after`. Returns its tick and its clock.
+    /// Queues `work` behind the stream's own and behind `after`. Returns its tick and its clock.
     pub fn enqueue(&mut self, id: StreamId, after: &Clock, work: Work) -> (Tick, Clock) {
         let &mut Timeline { device, kind, .. } = self.stream(id);
         let mut clock = self.clock_of(|other| {
