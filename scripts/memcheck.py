@@ -4,6 +4,7 @@ Python, NumPy and the loader have reports of their own, so only those count whos
 access or of the block, pass through dlpool's native code or the stand-in.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -13,10 +14,14 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).parent.parent
 OURS = ("_core.abi3.so", "libcuda.so.1")
+VALGRIND = [
+    *["valgrind", "--child-silent-after-fork=yes", "--fair-sched=yes"],
+    *["--num-callers=16", "--show-leak-kinds=none"],
+]
 STRESS = ["tests/stress.py", "--no-jax", "--seconds=20", "--threads=3"]
 TESTS = ["tests/test_exports.py", "tests/test_callbacks.py", "tests/test_bad_input.py"]
 PYTEST = ["-m", "pytest", "-q", "--assert=plain", "--timeout=0", *TESTS]
-NO_JAX = "not to_jax and not exports_of_a_frozen and not no_argument"
+NO_JAX = "not to_jax and not exports_of_a_frozen"
 # In debug mode each block is an allocation of its own, whose bounds and life valgrind knows.
 RUNS = {
     "stress": (STRESS, {}),
@@ -41,13 +46,7 @@ def describe(error: ElementTree.Element) -> str:
 def check(name: str, arguments: list[str], variables: dict[str, str]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
-        valgrind = [
-            "valgrind",
-            "--xml=yes",
-            f"--xml-file={report}",
-            "--child-silent-after-fork=yes",
-        ]
-        valgrind += ["--fair-sched=yes", "--num-callers=16", "--show-leak-kinds=none"]
+        valgrind = [*VALGRIND, "--xml=yes", f"--xml-file={report}"]
         # An empty folder hides OpenCL, whose compiler would take valgrind many minutes.
         environment = {"PYTHONMALLOC": "malloc", "OCL_ICD_VENDORS": folder, **variables}
         command = [*valgrind, sys.executable, *arguments]
@@ -57,7 +56,13 @@ def check(name: str, arguments: list[str], variables: dict[str, str]) -> bool:
     return not errors and status == 0
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=RUNS, help="by default, all of them run")
+    only = parser.parse_args().only
+    passed = [check(name, *run) for name, run in RUNS.items() if only in (None, name)]
+    sys.exit(not all(passed))
+
+
 if __name__ == "__main__":
-    chosen = [name for name in RUNS if not sys.argv[1:] or name in sys.argv[1:]]
-    passed = [check(name, *RUNS[name]) for name in chosen]
-    sys.exit(not passed or not all(passed))
+    main()

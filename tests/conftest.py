@@ -1,29 +1,29 @@
+import gc
 import signal
 from pathlib import Path
 
-import gpu
-import opencl
+import backends
+import ml_dtypes  # noqa: F401 (it teaches NumPy the names)
 import pytest
-import standin
+from gpu import no_violations  # noqa: F401
 
 import dlpool
+from dlpool import _shared
 
 # A shell starts a background job with Ctrl-C ignored, and children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-OPENCL = pytest.param("opencl", marks=opencl.needed)
-DEVICES = [
-    "host",
-    *(pytest.param(name, marks=gpu.needed) for name in ("pinned", "cuda")),
-    OPENCL,
-    pytest.param("opencl-pinned", marks=opencl.needed),
-]
 
 
 def pytest_addoption(parser):
     parser.addoption("--data", type=Path, help="the folder with arrayfire/counters.csv")
     parser.addoption("--operations", type=int, default=100_000, help="the length of the stress run")
     parser.addoption("--examples", type=int, default=25, help="the tries for each argument")
+
+
+def pytest_collection_finish():
+    """Hundreds of tests collect garbage. This spares them the modules and pytest's own objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def data_folder(request):
     return folder
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=backends.each())
 def device(request):
     return request.param
 
@@ -60,9 +60,10 @@ def pinned():
     return dlpool.Pool("pinned", debug=False)
 
 
-@pytest.fixture(autouse=True)
-def _no_violations():
+@pytest.fixture(autouse=True, scope="module")
+def _leave_no_memory():
+    """Some tests count what the driver has given out, and the files may run in any order."""
     yield
-    if standin.is_active():
-        standin.clear_failures()
-        assert standin.take_violations() == []
+    gc.collect()
+    for pool in _shared.pools():
+        pool.collect()

@@ -6,16 +6,12 @@ cannot fail on a working system, and there would be no way to answer that.
 
 import contextlib
 import ctypes
-import functools
 import itertools
 import os
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 
 import standin
-from helpers import ROOT, eventually
+from helpers import ROOT, WITH_OPENCL, c_library, eventually
 
 import dlpool
 
@@ -26,23 +22,18 @@ UNDOING = {
 }
 
 
-@functools.cache
-def _build(*flags):
-    folder = tempfile.TemporaryDirectory()
-    library = str(Path(folder.name, "shim.so"))
-    source = ROOT / "tests" / "shim.c"
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, *flags, "-ldl"], check=True)
-    return folder, library
+def _shim(*flags):
+    return str(c_library((ROOT / "tests" / "shim.c").read_text(), "shim.so", *flags))
 
 
 def system_shim():
     """The environment of a process whose dlpool reaches libc through shim.c."""
-    return {"LD_PRELOAD": _build()[1]}
+    return {"LD_PRELOAD": _shim()}
 
 
 def opencl_shim():
     """The same for the OpenCL library."""
-    return {"OPENCL_DYLIB_PATH": _build("-DOPENCL", "-Wl,--no-as-needed", "-l:libOpenCL.so.1")[1]}
+    return {"OPENCL_DYLIB_PATH": _shim("-DOPENCL", *WITH_OPENCL)}
 
 
 class Shim:

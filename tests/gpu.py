@@ -35,6 +35,14 @@ two_needed = pytest.mark.skipif(COUNT < 2, reason="needs two GPUs or the stand-i
 standin_needed = pytest.mark.skipif(not STAND_IN, reason="needs the stand-in driver")
 
 
+@pytest.fixture(autouse=True)
+def no_violations():
+    yield
+    if STAND_IN:
+        standin.clear_failures()
+        assert not (violations := standin.take_violations()), violations
+
+
 @functools.cache
 def primary(device):
     return ok(cu.cuDevicePrimaryCtxRetain(ok(cu.cuDeviceGet(device))))

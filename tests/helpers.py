@@ -1,18 +1,18 @@
-"""What several test files need."""
+"""What several test files need. Most scripts import it too, so it imports nothing slow."""
 
+import functools
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
-
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 PAGE = 2 * MIB
 ROOT = Path(__file__).parent.parent
+WITH_OPENCL = ["-Wl,--no-as-needed", "-l:libOpenCL.so.1"]
 
 WIDE_DTYPES = ["int64", "uint64", "float64", "complex128"]
 NUMPY_DTYPES = [
@@ -20,21 +20,31 @@ NUMPY_DTYPES = [
     *["float16", "float32", "complex64", *WIDE_DTYPES],
 ]
 FLOAT8S = ["e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"]
-ML_DTYPES = [ml_dtypes.bfloat16.__name__, *(f"float8_{name}" for name in FLOAT8S)]
+ML_DTYPES = ["bfloat16", *(f"float8_{name}" for name in FLOAT8S)]
 DTYPES = NUMPY_DTYPES + ML_DTYPES
 
 
 def sample(shape, dtype="float32", seed=0):
+    import ml_dtypes  # noqa: F401 (it teaches NumPy the names)
+    import numpy as np
+
     return np.asarray(np.random.default_rng(seed).integers(1, 9, shape)).astype(dtype)
 
 
+def child_environment(**changes):
+    """That of a new interpreter, which can import these helpers. None unsets a variable."""
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    # OpenBLAS's threads would spin beside every import of NumPy.
+    usual = {"PYTHONPATH": path, "AF_MEM_DEBUG": None, "OPENBLAS_NUM_THREADS": "1"}
+    variables = {**os.environ, **usual, **changes}
+    return {name: value for name, value in variables.items() if value is not None}
+
+
 def run(script, *, status=0, **environment):
-    """Runs a script in a new interpreter and returns its output. None unsets a variable."""
-    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    environment = {**os.environ, "PYTHONPATH": path, "AF_MEM_DEBUG": None, **environment}
+    """Runs a script in a new interpreter and returns its output."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(script)],
-        env={name: value for name, value in environment.items() if value is not None},
+        env=child_environment(**environment),
         capture_output=True,
         text=True,
         timeout=180,
@@ -43,6 +53,19 @@ def run(script, *, status=0, **environment):
     assert done.returncode == status, f"status {done.returncode}\n{done.stdout}{done.stderr}"
     assert "panicked" not in done.stderr
     return done.stdout.strip()
+
+
+@functools.cache
+def _build(source, name, flags):
+    folder = tempfile.TemporaryDirectory()
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", name, *flags, "-ldl"]
+    subprocess.run(command, input=source, text=True, cwd=folder.name, check=True)
+    return folder
+
+
+def c_library(source, name, *flags):
+    """Builds a library, which lies alone in its folder for as long as this process lives."""
+    return Path(_build(source, name, flags).name, name)
 
 
 def eventually(condition):

@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import subprocess
-import tempfile
-from pathlib import Path
 
 import pytest
+from helpers import ROOT, WITH_OPENCL, c_library
 
 try:
     import pyopencl as cl
@@ -53,16 +51,8 @@ def hold(queue):
         gate.set_status(cl.command_execution_status.COMPLETE)
 
 
-@functools.cache
-def _disguise():
-    folder = tempfile.TemporaryDirectory()
-    source, library = Path(__file__).with_name("disguise.c"), Path(folder.name, "disguise.so")
-    flags = ["-shared", "-fPIC", "-Wl,--no-as-needed", "-l:libOpenCL.so.1", "-ldl"]
-    subprocess.run(["cc", source, "-o", library, *flags], check=True)
-    return folder, str(library)
-
-
 def disguised(**answers):
     """The environment in which dlpool gets other answers about PoCL's devices: see disguise.c."""
     variables = {f"DISGUISE_{name.upper()}": str(value) for name, value in answers.items()}
-    return {"OPENCL_DYLIB_PATH": _disguise()[1], **TWO_DEVICES, **variables}
+    library = c_library((ROOT / "tests" / "disguise.c").read_text(), "disguise.so", *WITH_OPENCL)
+    return {"OPENCL_DYLIB_PATH": str(library), **TWO_DEVICES, **variables}

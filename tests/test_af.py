@@ -4,29 +4,16 @@ import ctypes
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import backends
 import gpu
 import opencl
 import pytest
 
 import dlpool
-from dlpool import _shared, af
+from dlpool import af
 
 
-@pytest.fixture(autouse=True)
-def _leave_no_cache():
-    """Other tests count the bytes that the driver has given out."""
-    yield
-    for pool in _shared.pools():
-        pool.collect()
-
-
-@pytest.fixture(
-    params=[
-        "host",
-        pytest.param("cuda", marks=gpu.needed),
-        pytest.param("opencl", marks=opencl.needed),
-    ]
-)
+@pytest.fixture(params=backends.each("host", "cuda", "opencl"))
 def pool(request):
     """The shared pool of the current device."""
     gc.collect()
@@ -120,9 +107,7 @@ def test_numbers_count_within_the_current_backend(pool, capsys):
         af.set_device(gpu.COUNT)
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cuda", marks=gpu.needed), pytest.param("opencl", marks=opencl.needed)]
-)
+@pytest.mark.parametrize("device", backends.each("cuda", "opencl"))
 def test_sync_waits_for_the_device(device):
     pool = dlpool.get_pool(device)
     stream = gpu.Stream() if device == "cuda" else pool.queue

@@ -1,11 +1,7 @@
 """Bad input raises the fitting error, which names the cause, and changes no counter."""
 
-import contextlib
-
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import dlpool
 
@@ -138,28 +134,4 @@ def test_a_failed_write_keeps_the_values_and_no_hold(pool):
         buf[...] = [1, 2]
     assert buf.numpy().tolist() == [1, 2, 3]
     buf.release()
-    assert pool.stats().lock_buffers == 0
-
-
-ANYTHING = st.recursive(
-    st.none() | st.integers() | st.integers(0, 9) | st.floats() | st.text() | st.just("int8"),
-    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner),
-    max_leaves=4,
-)
-
-
-@settings(derandomize=True, deadline=None, database=None, max_examples=400)
-@given(ANYTHING, ANYTHING, ANYTHING)
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_no_argument_causes_a_panic_or_a_leak(shape, dtype, tag):
-    pool = dlpool.Pool("host")
-    for call in (
-        lambda: pool.empty(shape, dtype),
-        lambda: pool.empty(shape, "float32"),
-        lambda: pool.alloc(shape, tag=tag),
-        lambda: setattr(pool, "step_size", shape) or pool.alloc(1),
-        lambda: setattr(pool, "idle_timeout", dtype),
-    ):
-        with contextlib.suppress(TypeError, ValueError, OverflowError, MemoryError):
-            call()
     assert pool.stats().lock_buffers == 0

@@ -2,7 +2,7 @@
 
 import gc
 
-import gpu
+import backends
 import jax
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ TORCH_DTYPES = [dtype for dtype in DTYPES if dtype not in NOT_IN_TORCH]
 ARROW_DTYPES = [dtype for dtype in NUMPY_DTYPES if np.dtype(dtype).kind in "iuf"]
 
 
-@pytest.fixture(params=["host", pytest.param("pinned", marks=gpu.needed)])
+@pytest.fixture(params=backends.each("host", "pinned"))
 def device(request):
     return request.param
 

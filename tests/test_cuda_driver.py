@@ -1,11 +1,10 @@
 """Finding and starting the CUDA driver."""
 
 import os
-import subprocess
 
 import gpu
 import pytest
-from helpers import run
+from helpers import c_library, run
 
 import dlpool
 
@@ -49,10 +48,9 @@ def test_a_driver_that_does_not_start_is_reported(code, has_no_gpu):
 
 
 @gpu.standin_needed
-def test_a_toolkits_stub_does_not_hide_the_driver(tmp_path):
-    (tmp_path / "stub.c").write_text("int cuInit(unsigned flags) { return 34; }")
-    subprocess.run(["cc", "-shared", "stub.c", "-o", "libcuda.so"], cwd=tmp_path, check=True)
-    path = f"{tmp_path}:{os.environ['LD_LIBRARY_PATH']}"
+def test_a_toolkits_stub_does_not_hide_the_driver():
+    stub = c_library("int cuInit(unsigned flags) { return 34; }", "libcuda.so")
+    path = f"{stub.parent}:{os.environ['LD_LIBRARY_PATH']}"
     assert run(REPORT, LD_LIBRARY_PATH=path).splitlines()[0] == "cuda:0"
 
 

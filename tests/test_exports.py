@@ -4,10 +4,10 @@ import ctypes
 import hashlib
 import io
 
+import backends
 import capsules
 import numpy as np
 import pytest
-from conftest import DEVICES, OPENCL
 from helpers import NUMPY_DTYPES, sample
 from numpy.testing import assert_array_equal
 
@@ -24,7 +24,7 @@ EXPORTS = [
 ]
 
 
-@pytest.fixture(params=[device for device in DEVICES if device is not OPENCL])
+@pytest.fixture(params=backends.each("host", "pinned", "cuda", "opencl-pinned"))
 def device(request):
     """The memory of an OpenCL device has no capsule."""
     return request.param

@@ -18,7 +18,7 @@ def sweep(setup, injector, codes, scenario, taken, **environment):
         gc.freeze()
         faults.sweep({injector}, {codes}, lambda pools: {scenario}, lambda: {taken})
     """
-    count, *names = run(script, OPENBLAS_NUM_THREADS="1", **environment).split()
+    count, *names = run(script, **environment).split()
     print(f"faults: {count}")
     return set(names)
 
@@ -91,7 +91,7 @@ def test_each_cuda_call_may_fail_without_a_leak_or_a_wrong_byte(scenario, calls)
 def test_each_system_call_for_a_shared_gpu_block_may_fail():
     codes = [errno.ENOMEM, errno.EIO]
     arguments = "", "faults.Shim()", codes, "offers(pools, 'cuda')", "standin.device_bytes()"
-    assert sweep(*arguments, **faults.system_shim()) >= {"ftruncate64", "pwrite64", "fcntl"}
+    assert sweep(*arguments, **faults.system_shim()) >= {"pread64", "pwrite64", "fcntl"}
 
 
 @gpu.standin_needed

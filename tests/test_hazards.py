@@ -2,6 +2,7 @@
 
 import functools
 
+import backends
 import faults
 import gpu
 import jax
@@ -50,7 +51,7 @@ class TestSharedBlocks(
         test_process.test_threads_never_share_a_block_while_others_collect_and_delete,
     )
 ):
-    @pytest.fixture(params=["host", pytest.param("cuda", marks=gpu.needed)])
+    @pytest.fixture(params=backends.each("host", "cuda"))
     def pool(self, request):
         return Sharing(request.param)
 

@@ -2,7 +2,7 @@
 
 import warnings
 
-import gpu
+import backends
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 import dlpool
 
 
-@pytest.fixture(params=["host", pytest.param("pinned", marks=gpu.needed)])
+@pytest.fixture(params=backends.each("host", "pinned"))
 def device(request):
     return request.param
 

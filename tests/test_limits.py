@@ -84,11 +84,9 @@ def test_a_wait_ends_in_an_error_when_its_time_is_up(host):
 def test_ctrl_c_ends_a_wait(host):
     host.limit = PAGE
     _held = host.alloc(PAGE)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
         host.alloc(1, timeout=None)
-    signal.signal(signal.SIGINT, previous)
 
 
 def test_ctrl_c_during_the_garbage_collection_of_a_wait_is_not_lost(host):

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -147,14 +148,22 @@ def test_a_recycled_block_does_not_wait_for_the_queue_of_its_last_user(pool):
         assert_array_equal(buf.numpy(), DATA + 1)
 
 
-def run_ahead(pool, queue, steps, count):
-    """Enqueues `x = x + 1` while the device is stopped for a moment."""
+def run_ahead(pool, queue, steps, count, full):
+    """Enqueues `x = x + 1`. The device is stopped until a moment after `full` bytes are in use."""
+
+    def start_the_device():
+        try:
+            eventually(lambda: pool.stats().lock_bytes >= full)
+            time.sleep(0.05)
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
+
     gate = cl.UserEvent(queue.context)
     x = cl_array.to_device(queue, np.zeros(count, "int32"), allocator=pool).data
     add(queue, x, x, 0)
     queue.finish()
     cl.enqueue_barrier(queue, [gate])
-    threading.Timer(0.2, gate.set_status, [cl.command_execution_status.COMPLETE]).start()
+    threading.Thread(target=start_the_device).start()
     for _ in range(steps):
         x, previous = pool(4 * count), x
         add(queue, x, previous, 1)
@@ -164,13 +173,13 @@ def run_ahead(pool, queue, steps, count):
 
 def test_a_loop_that_runs_ahead_of_the_device_does_not_fill_it(queue):
     pool = dlpool.Pool(queue.context, debug=False)
-    assert set(run_ahead(pool, queue, 100, 4 * MIB)) == {100}
+    assert set(run_ahead(pool, queue, 100, 4 * MIB, 80 * MIB)) == {100}
     assert pool.stats().peak_reserved_bytes <= 128 * MIB
 
 
 def test_a_full_pool_waits_for_blocks_that_only_kernels_hold(queue):
     pool = dlpool.Pool(queue.context, limit=2 * PAGE, debug=False)
-    assert set(run_ahead(pool, queue, 20, PAGE // 4)) == {20}
+    assert set(run_ahead(pool, queue, 20, PAGE // 4, 2 * PAGE)) == {20}
 
 
 def test_threads_may_allocate_and_compute_at_once(queue):
@@ -345,3 +354,21 @@ def test_the_process_exits_cleanly_while_kernels_hold_blocks():
         raise SystemExit(3)
     """
     assert run(script, status=3) == ""
+
+
+@opencl.pocl_needed
+def test_threads_may_map_one_opencl_buffer_at_once():
+    script = """
+        import threading, dlpool
+        buf, addresses = dlpool.zeros(64, "uint8", device="opencl"), set()
+
+        def look():
+            for _ in range(1500):
+                addresses.add(buf.numpy().ctypes.data)
+
+        threads = [threading.Thread(target=look) for _ in range(8)]
+        [thread.start() for thread in threads]
+        [thread.join() for thread in threads]
+        print(len(addresses))
+    """
+    assert run(script, AF_OPENCL_CPU_OFFLOAD="1") == "1"

@@ -4,21 +4,18 @@ import contextlib
 import gc
 import itertools
 import random
-import subprocess
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import backends
 import capsules
 import faults
 import gpu
 import numpy as np
-import opencl
 import pytest
-from helpers import MIB, run
+from helpers import MIB, c_library, run
 
 import dlpool
-
-CUDA, OPENCL = pytest.param("cuda", marks=gpu.needed), pytest.param("opencl", marks=opencl.needed)
 
 
 def test_threads_never_share_a_block_while_others_collect_and_delete(pool):
@@ -178,15 +175,11 @@ def test_a_child_does_not_wait_for_what_another_thread_was_doing_at_the_fork(cal
     assert run(script, AF_TRACE="mem", **faults.system_shim()) == "0"
 
 
-def test_a_child_that_was_forked_while_cuda_started_is_refused_it(tmp_path):
+def test_a_child_that_was_forked_while_cuda_started_is_refused_it():
     source = """
         int started, usleep(unsigned);
         int cuInit(unsigned flags) { for (started++; started == 1;) usleep(1000); return 100; }
     """
-    library = tmp_path / "libcuda.so"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True
-    )
     script = """
         import ctypes, os, signal, threading, dlpool, pytest
         from helpers import eventually
@@ -201,7 +194,7 @@ def test_a_child_that_was_forked_while_cuda_started_is_refused_it(tmp_path):
         started.value = 2
         print(os.wait()[1])
     """
-    assert run(script, LD_LIBRARY_PATH=str(tmp_path)) == "0"
+    assert run(script, LD_LIBRARY_PATH=str(c_library(source, "libcuda.so").parent)) == "0"
 
 
 @gpu.needed
@@ -258,7 +251,7 @@ def test_fork_at_any_moment_of_sharing_harms_neither_process():
     assert run(script) == "{0} 0"
 
 
-@pytest.mark.parametrize("device", [CUDA, OPENCL])
+@pytest.mark.parametrize("device", backends.each("cuda", "opencl"))
 def test_a_spawned_child_has_the_driver_that_its_parent_uses(device):
     script = f"""
         import multiprocessing, dlpool, scenarios
@@ -273,7 +266,7 @@ def test_a_spawned_child_has_the_driver_that_its_parent_uses(device):
     assert run(script) == "0"
 
 
-@pytest.mark.parametrize("device", ["host", CUDA, OPENCL])
+@pytest.mark.parametrize("device", backends.each("host", "cuda", "opencl"))
 def test_ctrl_c_at_any_moment_leaves_no_block_behind(device):
     script = f"""
         import gc, random, signal, sys, dlpool, numpy as np

@@ -2,63 +2,29 @@
 
 import collections
 import contextlib
-import multiprocessing
 import os
 import pickle
 import random
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import backends
 import faults
 import gpu
 import numpy as np
 import pytest
 from helpers import KIB, MIB, PAGE, eventually, run, sample
+from remote import Worker
 
 import dlpool
-from dlpool._share import hand_over, unclaimed
+from dlpool._share import unclaimed
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:os.fork")
+COUNT_MAPPINGS = "result = open('/proc/self/maps').read().count('memfd:dlpool-')"
 
 
-@pytest.fixture(params=["host", pytest.param("cuda", marks=gpu.needed)])
+@pytest.fixture(params=backends.each("host", "cuda"))
 def device(request):
     return request.param
-
-
-def serve(pipe):
-    """Runs the lines that it is sent, and answers with `result` or the error."""
-    names = {"dlpool": dlpool, "np": np, "hand_over": hand_over}
-    while True:
-        code, given = pipe.recv()
-        names.update(given, result=None)
-        try:
-            exec(code, names)
-            pipe.send(names["result"])
-        except Exception as error:
-            pipe.send(error)
-
-
-class Worker:
-    def __init__(self, method="spawn"):
-        context = multiprocessing.get_context(method)
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs,), daemon=True)
-        self.process.start()
-
-    def __call__(self, code, **given):
-        self.pipe.send((code, given))
-        if isinstance(result := self.pipe.recv(), Exception):
-            raise result
-        return result
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        os.kill(self.process.pid, signal.SIGKILL) if self.process.is_alive() else None
-        self.process.join()
 
 
 @pytest.fixture(scope="module")
@@ -259,7 +225,6 @@ def test_a_dropped_pool_keeps_what_is_open_and_returns_it_afterwards(worker):
 
 
 def test_mappings_are_kept_for_reuse_and_dropped_with_their_segments(host, worker):
-    count = "result = open('/proc/self/maps').read().count('memfd:dlpool-')"
     addresses, counts = set(), []
     for step in range(12):
         buf = host.alloc(4 * MIB, shared=True)
@@ -269,8 +234,19 @@ def test_mappings_are_kept_for_reuse_and_dropped_with_their_segments(host, worke
             assert (len(addresses), host.stats().native_allocs) == (1, 1)
         if step >= 4:
             host.collect()
-            counts.append(worker(count))
+            counts.append(worker(COUNT_MAPPINGS))
     assert max(counts) <= counts[0]
+
+
+def test_the_mappings_of_returned_segments_do_not_pile_up_beside_many_open_ones():
+    pool = dlpool.Pool("host", debug=True)  # Each block is a segment.
+    with Worker() as worker:
+        kept = [pool.alloc(1, shared=True) for _ in range(70)]
+        worker("held = [dlpool.open(h) for h in hs]", hs=[buf.share() for buf in kept])
+        for _ in range(200):
+            with pool.alloc(1, shared=True) as buf:
+                worker("dlpool.open(h)", h=buf.share())
+        assert worker(COUNT_MAPPINGS) <= 2 * len(kept)
 
 
 def test_a_hand_over_outlives_its_buffer_and_opens_once(worker):
@@ -388,7 +364,8 @@ def test_a_block_is_free_only_when_each_of_several_processes_has_closed_it(host,
 
 def test_an_opener_that_finds_every_seat_taken_is_told_so():
     with Worker() as owner:
-        handle = owner("b = dlpool.zeros(1, 'int8', device='host', shared=True); result = b.share()")
+        owner("buf = dlpool.zeros(1, 'int8', device='host', shared=True)")
+        handle = owner("result = buf.share()")
         owner("import fcntl; fcntl.lockf(fd, fcntl.LOCK_SH, 1024)", fd=handle.key[1])
         with pytest.raises(dlpool.DeviceError, match="at most 1024 live processes"):
             dlpool.open(handle)

@@ -334,10 +334,10 @@ def test_a_warm_loop_on_one_stream_takes_nothing_records_nothing_and_never_waits
 def test_a_deleter_calls_no_driver_even_with_the_last_reference_to_its_pool(debug):
     pool = dlpool.Pool("cuda", debug=debug, max_bytes=0)
     managed = capsules.consume(pool.zeros(4 * MIB, "uint8").__dlpack__(stream=1))
-    before = standin.device_bytes()
     del pool
     # To free the block, the deleter would have to wait for this stream.
     with gpu.hold(1):
+        before = standin.device_bytes()
         capsules.delete_on_a_native_thread(managed)
     eventually(lambda: standin.device_bytes() == before - 4 * MIB)
 

@@ -1,5 +1,6 @@
 """Tight places. A setting of the whole system is faked, with the files that shim.c shows."""
 
+import backends
 import faults
 import gpu
 import pytest
@@ -175,7 +176,7 @@ def test_a_thousand_pools_on_a_large_machine_leave_addresses_to_others(tmp_path,
     assert run(script, **faked(tmp_path, files), FAKE_CUDA_MEMORY=str(80 * GIB)) == "1000 True"
 
 
-@pytest.mark.parametrize("device", ["host", pytest.param("cuda", marks=gpu.needed)])
+@pytest.mark.parametrize("device", backends.each("host", "cuda"))
 def test_a_million_live_blocks_are_distinct_and_all_come_back(pool):
     pool.step_size = 256
     buffers = [pool.alloc(1) for _ in range(1_000_000)]

@@ -2,10 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import backends
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conftest import DEVICES
 from helpers import DTYPES, MIB, sample
 from numpy.testing import assert_array_equal
 
@@ -71,7 +71,7 @@ def test_asarray_copies_and_converts(pool):
     assert_holds(pool.asarray([1, 2], "int8"), np.array([1, 2], "int8"))
 
 
-@pytest.mark.parametrize("source_device", DEVICES)
+@pytest.mark.parametrize("source_device", backends.each())
 @pytest.mark.parametrize("size", [5, 5 * MIB + 3])
 def test_buffers_copy_between_any_two_devices(pool, source_device, size):
     data = sample(size)

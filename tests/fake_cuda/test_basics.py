@@ -1,135 +1,32 @@
-"""The stand-in driver is as harsh as docs/stand-in.md says, seen through NVIDIA's bindings."""
+"""Memory, streams, paging and the controls."""
 
-import contextlib
 import ctypes
 import os
 import signal
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import gpu
 import pytest
 import standin
-from cuda.bindings import driver as cu
+from gpu import cu, ok
+from helpers import PAGE, resident_bytes
 
-pytestmark = pytest.mark.skipif(not standin.is_active(), reason="needs the stand-in driver")
+from .client import (
+    FRESH,
+    SIZE,
+    START,
+    Code,
+    assert_refused,
+    assert_violation,
+    create,
+    grant,
+    map_new,
+    read,
+    run,
+)
 
-PAGE = 2 << 20
-SIZE = 64
-FRESH = bytes([standin.FRESH_BYTE]) * SIZE
-Code = cu.CUresult
-
-
-def ok(result):
-    code, *values = result
-    assert code == Code.CUDA_SUCCESS
-    return values[0] if values else None
-
-
-def read(pointer, size=SIZE):
-    data = bytearray(size)
-    ok(cu.cuMemcpyDtoH(data, pointer, size))
-    return bytes(data)
-
-
-def assert_violation(text):
-    (violation,) = standin.take_violations()
-    assert text in violation
-
-
-def assert_refused(result, text):
-    assert result[0] != Code.CUDA_SUCCESS
-    assert_violation(text)
-
-
-def run(script, **environment):
-    prelude = "import ctypes, os, standin\nfrom cuda.bindings.driver import *\n"
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
-    command = [sys.executable, "-c", prelude + script]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-
-
-START = "cuInit(0); cuCtxSetCurrent(cuDevicePrimaryCtxRetain(0)[1])\n"
-
-
-@pytest.fixture(autouse=True)
-def cleanup():
-    """Makes device 0 current, and undoes what a test made once its work has finished."""
-    ok(cu.cuInit(0))
-    ok(cu.cuCtxPushCurrent(ok(cu.cuDevicePrimaryCtxRetain(0))))
-    with contextlib.ExitStack() as stack:
-        yield stack
-        standin.clear_failures()
-        ok(cu.cuCtxSynchronize())
-    ok(cu.cuCtxPopCurrent())
-    ok(cu.cuDevicePrimaryCtxRelease(0))
-    assert standin.take_violations() == []
-
-
-@pytest.fixture
-def make(cleanup):
-    def make(result, destroy, *args):
-        made = ok(result)
-        cleanup.callback(destroy, made, *args)
-        return made
-
-    return make
-
-
-@pytest.fixture
-def block(make):
-    return int(make(cu.cuMemAlloc(SIZE), cu.cuMemFree))
-
-
-@pytest.fixture
-def pinned(make):
-    return make(cu.cuMemHostAlloc(SIZE, cu.CU_MEMHOSTALLOC_PORTABLE), cu.cuMemFreeHost)
-
-
-@pytest.fixture
-def streams(make):
-    return [make(cu.cuStreamCreate(1), cu.cuStreamDestroy) for _ in range(2)]
-
-
-@pytest.fixture
-def event(make):
-    return make(cu.cuEventCreate(0), cu.cuEventDestroy)
-
-
-@pytest.fixture
-def reserved(make):
-    return int(make(cu.cuMemAddressReserve(4 * PAGE, 0, 0, 0), cu.cuMemAddressFree, 4 * PAGE))
-
-
-def on_device(description, device=0):
-    description.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    description.location.id = device
-    return description
-
-
-def create(size):
-    properties = on_device(cu.CUmemAllocationProp())
-    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    return cu.cuMemCreate(size, properties, 0)
-
-
-def map_new(address, size):
-    handle = ok(create(size))
-    ok(cu.cuMemMap(address, size, 0, handle, 0))
-    ok(cu.cuMemRelease(handle))
-
-
-def set_access(address, size, devices):
-    grants = [on_device(cu.CUmemAccessDesc(), device) for device in devices]
-    for access in grants:
-        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    return cu.cuMemSetAccess(address, size, grants, len(grants))
-
-
-def grant(address, size, devices=(0,)):
-    ok(set_access(address, size, devices))
+pytestmark = gpu.standin_needed
 
 
 def test_fresh_memory_is_dirty(block, pinned):
@@ -137,22 +34,18 @@ def test_fresh_memory_is_dirty(block, pinned):
 
 
 def test_untouched_gigabytes_take_no_memory(make):
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
-
-    before, pinned_before = resident(), standin.pinned_bytes()
+    before, pinned_before = resident_bytes(), standin.pinned_bytes()
     make(cu.cuMemHostAlloc(8 << 30, 0), cu.cuMemFreeHost)
     assert standin.pinned_bytes() - pinned_before == 8 << 30
-    assert resident() - before < 64 << 20
+    assert resident_bytes() - before < 64 << 20
 
 
 def test_reading_a_device_pointer_from_the_host_crashes():
-    result = run(START + "ctypes.string_at(int(cuMemAlloc(64)[1]), 1)")
-    assert result.returncode == -signal.SIGSEGV
+    run(START + "ctypes.string_at(int(cuMemAlloc(64)[1]), 1)", status=-signal.SIGSEGV)
 
 
 def test_a_full_device_is_out_of_memory(make):
-    make(cu.cuMemAlloc(ok(cu.cuMemGetInfo())), cu.cuMemFree)
+    make(cu.cuMemAlloc(gpu.free_bytes()), cu.cuMemFree)
     assert standin.device_bytes(0) == ok(cu.cuDeviceTotalMem(0))
     assert cu.cuMemAlloc(1)[0] == create(PAGE)[0] == Code.CUDA_ERROR_OUT_OF_MEMORY
 
@@ -183,7 +76,7 @@ cuCtxSynchronize()
 standin.take_violations()
 print(ctypes.string_at(pinned, 32).hex())
 """
-    first, again, *others = (run(START + script, FAKE_CUDA_SEED=seed).stdout for seed in "11345")
+    first, again, *others = (run(START + script, FAKE_CUDA_SEED=seed) for seed in "11345")
     assert first == again
     assert len(set(others)) > 1
 
@@ -365,7 +258,7 @@ def test_a_call_without_a_current_context_fails():
 def test_the_last_release_of_a_context_frees_its_memory():
     script = "cuMemAlloc(1); cuDevicePrimaryCtxRelease(0)\n"
     script += "print(standin.device_bytes(), int(cuMemAlloc(1)[0]))"
-    assert run(START + script).stdout.split() == ["0", "709"]
+    assert run(START + script).split() == ["0", "709"]
 
 
 def test_a_call_in_a_forked_child_fails_and_the_parent_hears_of_it():
@@ -374,11 +267,11 @@ if os.fork() == 0:
     os._exit(cuMemAlloc(1)[0])
 print(os.waitstatus_to_exitcode(os.wait()[1]), *standin.take_violations())
 """
-    assert run(START + script).stdout == "3 cuMemAlloc_v2: called in a forked child\n"
+    assert run(START + script) == "3 cuMemAlloc_v2: called in a forked child"
 
 
 def test_a_process_that_leaves_a_violation_exits_with_an_error():
-    assert run(START + "cuMemFree(256)").returncode == standin.VIOLATION_EXIT_STATUS
+    run(START + "cuMemFree(256)", status=standin.VIOLATION_EXIT_STATUS)
 
 
 def test_chosen_calls_fail_with_any_code_and_all_are_counted():
@@ -412,10 +305,10 @@ for device in range(cuDeviceGetCount()[1]):
         FAKE_CUDA_PAGING="1,0",
         CUDA_VISIBLE_DEVICES="2,0",
     )
-    assert result.stdout.splitlines() == ["300 0", "100 1"]
+    assert result.splitlines() == ["300 0", "100 1"]
 
 
 @pytest.mark.parametrize("code", ["34", "100", "803"])
 def test_the_environment_can_make_initialisation_fail(code):
     result = run("print(int(cuInit(0)[0]), int(cuDeviceGetCount()[0]))", FAKE_CUDA_INIT_RESULT=code)
-    assert result.stdout.split() == [code, "3"]
+    assert result.split() == [code, "3"]

@@ -1,35 +1,18 @@
-"""Contexts and peers on the stand-in driver, seen through NVIDIA's bindings."""
-
-# ruff: noqa: F811 (pytest finds the imported fixtures by the names of arguments)
+"""Contexts and peers."""
 
 import contextlib
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
+import gpu
 import pytest
 import standin
-from cuda.bindings import driver as cu
-from test_standin import (  # noqa: F401
-    PAGE,
-    SIZE,
-    START,
-    Code,
-    assert_refused,
-    assert_violation,
-    block,
-    cleanup,
-    event,
-    grant,
-    make,
-    map_new,
-    ok,
-    pinned,
-    pytestmark,
-    read,
-    reserved,
-    run,
-    streams,
-)
+from gpu import cu, ok
+from helpers import PAGE
+
+from .client import SIZE, START, Code, assert_refused, grant, map_new, read, run
+
+pytestmark = gpu.standin_needed
 
 
 @contextlib.contextmanager
@@ -93,8 +76,8 @@ def test_a_context_event_covers_neither_later_work_nor_other_devices(
 def test_an_old_driver_has_no_context_events():
     script = "result = cuCtxRecordEvent(cuCtxGetCurrent()[1], cuEventCreate(0)[1])\n"
     script += "print(cuDriverGetVersion()[1], int(result[0]), len(standin.take_violations()))"
-    assert run(START + script, FAKE_CUDA_DRIVER_VERSION="12040").stdout == "12040 801 1\n"
-    assert run(START + script, FAKE_CUDA_DRIVER_VERSION="12050").stdout == "12050 0 0\n"
+    assert run(START + script, FAKE_CUDA_DRIVER_VERSION="12040") == "12040 801 1"
+    assert run(START + script, FAKE_CUDA_DRIVER_VERSION="12050") == "12050 0 0"
 
 
 def test_an_event_is_recorded_only_in_its_own_context(contexts, far_stream, event):
@@ -163,10 +146,13 @@ def test_one_call_grants_a_mapping_to_several_devices(reserved, far_stream):
     ok(cu.cuMemUnmap(reserved, PAGE))
 
 
-@pytest.mark.parametrize(("peers", "seen"), [("1", "1 0 704 0 0 0"), ("0", "0 217 217 1 0 101")])
+@pytest.mark.parametrize(
+    ("peers", "seen"), [("1", "1 0 704 0 0 0 0"), ("0", "0 217 217 1 0 101 1")]
+)
 def test_the_environment_decides_whether_devices_reach_each_other(peers, seen):
     script = """
-from test_standin import PAGE, map_new, set_access
+from fake_cuda.client import map_new, set_access
+from helpers import PAGE
 near, far = cuCtxGetCurrent()[1], cuDevicePrimaryCtxRetain(1)[1]
 block, mapped = cuMemAlloc(1)[1], cuMemAddressReserve(PAGE, 0, 0, 0)[1]
 map_new(mapped, PAGE)
@@ -179,5 +165,6 @@ results = [
     set_access(mapped, PAGE, [0, 1]),
 ]
 print(cuDeviceCanAccessPeer(1, 0)[1], *(int(code) for code, in results))
+print(len(standin.take_violations()))
 """
-    assert run(START + script, FAKE_CUDA_PEERS=peers).stdout.strip() == seen
+    assert run(START + script, FAKE_CUDA_PEERS=peers).split() == seen.split()

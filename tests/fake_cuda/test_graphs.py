@@ -1,32 +1,18 @@
-"""Graph capture on the stand-in driver, seen through NVIDIA's bindings."""
-
-# ruff: noqa: F811 (pytest finds the imported fixtures by the names of arguments)
+"""Graph capture."""
 
 import contextlib
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
+import gpu
 import pytest
 import standin
-from cuda.bindings import driver as cu
-from test_standin import (  # noqa: F401
-    FRESH,
-    PAGE,
-    SIZE,
-    Code,
-    assert_refused,
-    assert_violation,
-    block,
-    cleanup,
-    create,
-    event,
-    make,
-    ok,
-    pinned,
-    pytestmark,
-    read,
-    streams,
-)
+from gpu import cu, ok
+from helpers import PAGE
+
+from .client import FRESH, SIZE, Code, assert_refused, assert_violation, create, read
+
+pytestmark = gpu.standin_needed
 
 GLOBAL, THREAD_LOCAL, RELAXED = cu.CUstreamCaptureMode
 NONE, ACTIVE, INVALIDATED = cu.CUstreamCaptureStatus

@@ -1,36 +1,19 @@
-"""IPC handles and device identity on the stand-in driver, seen through NVIDIA's bindings."""
-
-# ruff: noqa: F811 (pytest finds the imported fixtures by the names of arguments)
+"""IPC handles, and the identity of devices."""
 
 import ast
 import ctypes
-import os
 import subprocess
 import sys
-from pathlib import Path
 
+import gpu
 import pytest
 import standin
-from cuda.bindings import driver as cu
-from test_standin import (  # noqa: F401
-    FRESH,
-    PAGE,
-    SIZE,
-    Code,
-    assert_refused,
-    assert_violation,
-    block,
-    cleanup,
-    make,
-    map_new,
-    ok,
-    pinned,
-    read,
-    reserved,
-    streams,
-)
+from gpu import cu, ok
+from helpers import PAGE, child_environment
 
-pytestmark = pytest.mark.skipif(not standin.is_active(), reason="needs the stand-in driver")
+from .client import FRESH, SIZE, Code, assert_refused, assert_violation, map_new, read
+
+pytestmark = gpu.standin_needed
 
 HANDLE_SIZE = 64
 CONTEXT = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
@@ -77,8 +60,8 @@ class Other(subprocess.Popen):
 
     def __init__(self, **environment):
         super().__init__(
-            [sys.executable, "-c", "import test_standin_ipc as t; t.serve()"],
-            env={**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment},
+            [sys.executable, "-c", "from fake_cuda.test_ipc import serve; serve()"],
+            env=child_environment(**environment),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -1,13 +1,4 @@
 import cuda_plugin
-import pytest
-import standin
+from gpu import no_violations  # noqa: F401
 
 cuda_plugin.register()
-
-
-@pytest.fixture(autouse=True)
-def _no_violations():
-    yield
-    if standin.is_active():
-        standin.clear_failures()
-        assert standin.take_violations() == []

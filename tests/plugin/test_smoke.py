@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import os
-import subprocess
 import sys
 import weakref
 
@@ -13,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import standin
-from cuda.bindings import driver as cu
 from cuda_plugin import DELETES_EARLY, compute_stream, hold_compute_stream, needed
-from test_standin import assert_violation, ok
+from fake_cuda.client import assert_violation
+from gpu import cu, ok
+from helpers import run
 
 pytestmark = [needed, gpu.standin_needed]
 DATA = np.arange(1000, dtype=np.float32)
@@ -132,8 +132,7 @@ os.environ.update({variables})
 for _ in range(3):
     (jax.numpy.ones(100) + 1).block_until_ready()
 """
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", prelude + script], env=environment, check=True)
+    run(prelude + script, PYTHONPATH=os.pathsep.join(sys.path))
 
 
 def test_xla_can_allocate_in_stream_order():

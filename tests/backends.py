@@ -1,0 +1,18 @@
+"""Devices as the parameters of tests, each skipped where the machine lacks it."""
+
+import gpu
+import opencl
+import pytest
+
+NEEDS = {
+    "host": (),
+    "pinned": gpu.needed,
+    "cuda": gpu.needed,
+    "opencl": opencl.needed,
+    "opencl-pinned": opencl.needed,
+}
+
+
+def each(*names):
+    """These devices, or else all."""
+    return [pytest.param(name, marks=NEEDS[name]) for name in names or NEEDS]
