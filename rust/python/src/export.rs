@@ -106,10 +106,6 @@ impl Export {
     pub fn lease(&self) -> Lease {
         Lease::new(self.pool(), self.pool().export(self.hold(), self.writable()))
     }
-
-    pub fn into_lease(mut self) -> Lease {
-        Lease(self.lease.0.take())
-    }
 }
 
 #[pymethods]

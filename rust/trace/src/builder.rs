@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use crate::cells::{Row, utf8};
 use crate::header::Column;
 use crate::quote;
-use crate::trace::{About, Block, Event, History, Op, Set, Text, Trace};
+use crate::trace::{About, Block, Event, History, Op, Text, Trace};
 
 /// The most that one pool may have in use or reserved. A replay keeps books for each page.
 const MAX_BYTES: usize = 16 << 40;
@@ -31,7 +31,9 @@ struct OpenPool {
 pub(crate) struct Builder {
     pools: Vec<OpenPool>,
     by_name: FxHashMap<(Key, Key), usize>,
-    texts: Set<Arc<str>>,
+    texts: Vec<Arc<str>>,
+    /// By bytes, so that only a new text is checked for UTF-8.
+    known_texts: FxHashMap<Arc<[u8]>, Text>,
     events: u32,
     start: Option<f64>,
     /// Since `start`. It never goes back, though the rows of two threads may.
@@ -47,7 +49,8 @@ fn lowercase(word: &[u8]) -> Key {
 
 impl Builder {
     pub fn new() -> Self {
-        Self { texts: Set::from_iter(["".into()]), ..Self::default() }
+        let known_texts = FxHashMap::from_iter([(Arc::default(), 0)]);
+        Self { texts: vec![Arc::default()], known_texts, ..Self::default() }
     }
 
     pub fn add(&mut self, row: &Row) -> Result<(), String> {
@@ -91,9 +94,13 @@ impl Builder {
     }
 
     fn intern(&mut self, cell: &[u8]) -> Result<Text, String> {
-        let text = utf8(cell)?;
-        let known = if text.is_empty() { Some(0) } else { self.texts.get_index_of(text) };
-        Ok(known.unwrap_or_else(|| self.texts.insert_full(text.into()).0) as Text)
+        if let Some(&text) = self.known_texts.get(cell) {
+            return Ok(text);
+        }
+        let (text, index) = (Arc::<str>::from(utf8(cell)?), self.texts.len() as Text);
+        self.known_texts.insert(text.clone().into(), index);
+        self.texts.push(text);
+        Ok(index)
     }
 
     fn event(&self, op: Op) -> Event {

@@ -18,7 +18,7 @@ pub struct Trace {
     pub(crate) about: About,
     pub(crate) pools: Vec<History>,
     /// Every site, tag and library, once. The first is the empty one.
-    pub(crate) texts: Set<Arc<str>>,
+    pub(crate) texts: Vec<Arc<str>>,
 }
 
 /// What is known of the file as a whole.

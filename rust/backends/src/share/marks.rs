@@ -21,14 +21,12 @@ pub(super) const WRITER: u8 = 2;
 pub(super) const ANY: u8 = READER | WRITER;
 
 impl Ledger {
-    /// Whether a live process has the block of a slot open in one of these ways.
+    /// Whether a live process has the block of a slot open in one of these ways. A yes may be
+    /// for a dead process whose seat was taken during the call, which a second call would not repeat.
     pub fn is_marked(&self, slot: u64, ways: u8) -> Result<bool, NativeError> {
         let marks: [u8; SEATS] = self.read_at(place_of_mark(slot, 0))?;
         for seat in (0..SEATS).filter(|&seat| marks[seat] & ways != 0) {
-            // What was read first may be the mark of a dead process, whose seat another has taken.
-            if self.lock_on(seat)? == libc::F_RDLCK
-                && self.read_at::<u8>(place_of_mark(slot, seat))? & ways != 0
-            {
+            if self.lock_on(seat)? == libc::F_RDLCK {
                 return Ok(true);
             }
         }

@@ -1,6 +1,8 @@
 //! The owner's side of a shared block.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::{mem, process};
 
 use dlpool_core::{Event, Hold, NativeError, Pool, Stream, Writer};
@@ -16,6 +18,8 @@ struct Entry {
     slot: u64,
     /// With the terms that it had at first.
     record: Record,
+    /// Spares later looks a read.
+    seen_withdrawn: AtomicBool,
 }
 
 impl Entry {
@@ -33,13 +37,15 @@ impl Drop for Entry {
 /// The end of a loan: nobody has the block open, and nobody can open it.
 impl Event for Entry {
     fn is_done(&self) -> Result<bool, NativeError> {
-        if !self.ledger.read(self.slot)?.has(Terms::Withdrawn) {
+        if !self.seen_withdrawn.load(Acquire) && !self.ledger.read(self.slot)?.has(Terms::Withdrawn)
+        {
             if self.record.has(Terms::HandedOver) {
                 return Ok(false);
             }
             // The offer could not do it when it was dropped.
             self.set(Terms::Withdrawn)?;
         }
+        self.seen_withdrawn.store(true, Release);
         Ok(!self.ledger.is_marked(self.slot, ANY)?)
     }
 
@@ -94,7 +100,7 @@ impl Offer {
         own.slots.insert(terms == Terms::HandedOver);
         drop(books);
         let handle = Handle { owner: ledger.owner, slot, token };
-        let entry = Entry { ledger, slot, record };
+        let entry = Entry { ledger, slot, record, seen_withdrawn: false.into() };
         Ok(Self { pool: pool.clone(), held: Some((pool.export(block, false), entry)), handle })
     }
 
@@ -110,9 +116,9 @@ impl Offer {
             return entry.set(Terms::Frozen).map(Ok);
         }
         entry.set(Terms::Freezing)?;
-        let outcome = entry
-            .ledger
-            .is_marked(entry.slot, WRITER)
+        let has_writer = || entry.ledger.is_marked(entry.slot, WRITER);
+        let outcome = has_writer()
+            .and_then(|maybe| Ok(maybe && has_writer()?))
             .map(|open| if open { Err(Writer::Foreign) } else { self.pool.freeze(hold) });
         entry.set(if matches!(outcome, Ok(Ok(()))) { Terms::Frozen } else { Terms::Writable })?;
         outcome

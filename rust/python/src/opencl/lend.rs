@@ -83,7 +83,7 @@ pub fn opencl_buffer<'py>(
     let wrap = WRAP.get_or_try_init(py, || {
         py.import("pyopencl")?.getattr("Buffer")?.getattr("from_int_ptr").map(Bound::unbind)
     })?;
-    let loan = Arc::new(Loan { _lease: export.into_lease(), draining: OnceLock::new() });
+    let loan = Arc::new(Loan { _lease: export.lease(), draining: OnceLock::new() });
     let sentinel =
         Sentinel { loan: Arc::downgrade(&loan), draining: state.draining.clone(), nbytes };
     // SAFETY: the loan's lease is on this block.
