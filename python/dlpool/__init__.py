@@ -1,4 +1,4 @@
-"""A caching memory pool for JAX: host, pinned and CUDA buffers, shared without a copy."""
+"""A caching memory pool for JAX: host, pinned, CUDA and OpenCL buffers, shared without a copy."""
 
 from dlpool import _garbage as _garbage
 from dlpool import _methods as _methods

@@ -7,6 +7,7 @@
 mod builder;
 mod cells;
 mod header;
+mod player;
 mod read;
 mod record;
 mod replay;

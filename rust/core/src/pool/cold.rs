@@ -84,16 +84,21 @@ impl Pool {
         self.call_janitor();
         result.map_err(|obstacle| match obstacle {
             Obstacle::Backend(error) if !error.out_of_memory => Error::Native(error),
-            obstacle => Error::OutOfMemory(Box::new(OutOfMemory {
-                device: self.info().name.clone(),
-                requested: asked.nbytes,
-                limit: self.settings().limit,
-                obstacle,
-                stats: self.stats(),
-                largest: vec![],
-                exported_bytes: 0,
-                advice: None,
-            })),
+            obstacle => Error::OutOfMemory(self.refusal(asked.nbytes, obstacle)),
+        })
+    }
+
+    /// The error for a request of this size, before `explain` has added to it.
+    pub fn refusal(&self, requested: usize, obstacle: Obstacle) -> Box<OutOfMemory> {
+        Box::new(OutOfMemory {
+            device: self.info().name.clone(),
+            requested,
+            limit: self.settings().limit,
+            obstacle,
+            stats: self.stats(),
+            largest: vec![],
+            exported_bytes: 0,
+            advice: None,
         })
     }
 

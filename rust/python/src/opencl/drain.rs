@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use dlpool_backends::opencl;
-use dlpool_core::{self as core, Allocation, Error, Obstacle, OutOfMemory, Request};
+use dlpool_core::{self as core, Allocation, Error, Obstacle, Request};
 use pyo3::prelude::*;
 
 use super::OpenCl;
@@ -36,19 +36,11 @@ impl OpenCl {
         pool.usable().or_raise()?;
         let (info, nbytes) = (pool.info(), request.nbytes);
         if nbytes > self.context.largest && info.memory_size.is_none_or(|all| nbytes <= all) {
-            let mut error = OutOfMemory {
-                device: info.name.clone(),
-                requested: nbytes,
-                obstacle: Obstacle::Backend(opencl::too_large(&self.context)),
-                limit: pool.settings().limit,
-                stats: pool.stats(),
-                largest: vec![],
-                exported_bytes: 0,
-                advice: None,
-            };
+            let mut error =
+                pool.refusal(nbytes, Obstacle::Backend(opencl::too_large(&self.context)));
             pool.explain(&mut error);
             error.advice = Some("No release can help: split the data into several buffers.".into());
-            return Err(Error::OutOfMemory(Box::new(error))).or_raise();
+            return Err(Error::OutOfMemory(error)).or_raise();
         }
         let much = MUCH.max(nbytes.saturating_mul(2));
         while self.draining.load(SeqCst) >= much && self.await_device(py, PATIENCE)? {

@@ -8,7 +8,7 @@ use flate2::bufread::GzEncoder;
 use serde::Serialize;
 
 use super::{Owners, json};
-use crate::replay::Player;
+use crate::player::Player;
 use crate::trace::{History, Op, Trace};
 use crate::{Error, Watch};
 
