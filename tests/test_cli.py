@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import zipfile
 
 import pytest
 
@@ -43,8 +44,11 @@ def test_the_program_sees_and_ends_as_it_would_under_python(python, target, endi
     assert python(source, *DLPOOL_RUN, *args) == python(source, *args)
 
 
-def test_the_interpreters_flags_are_passed_on(python):
-    assert python("print(__debug__)", "-O", *DLPOOL_RUN, "--", "program.py") == (0, "False\n", "")
+def test_the_interpreters_flags_are_passed_on(python, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    source = "import sys; print(__debug__, sys.stdout.write_through)"
+    assert python(source, "-Ou", *DLPOOL_RUN, "--", "program.py") == (0, "False True\n", "")
+    assert python(source, *DLPOOL_RUN, "program.py") == (0, "True False\n", "")
 
 
 def test_a_signal_that_the_program_waits_for_reaches_it(python):
@@ -93,6 +97,31 @@ def test_a_framework_that_cannot_be_served_is_reported_and_still_works(python, t
     status, output, errors = python(f"import {name}; print('ran')", *DLPOOL_RUN, "program.py")
     assert (status, output) == (0, "ran\n")
     assert f"cannot install into {name} 9.0" in errors.lower()
+
+
+def test_a_framework_that_the_program_first_looks_for_keeps_its_loader(python, tmp_path):
+    with zipfile.ZipFile(tmp_path / "both.zip", "w") as archive:
+        archive.writestr("cupy.py", "")
+        archive.writestr("other.py", "")
+    source = """
+        import importlib.util, sys
+        assert importlib.util.find_spec("cupy")
+        import other
+        print("cupy" in sys.modules)
+        import cupy
+        print(cupy.__loader__ is cupy.__spec__.loader is other.__loader__)
+    """
+    status, output, errors = python(source, *DLPOOL_RUN, "program.py", path="both.zip")
+    assert (status, output) == (0, "False\nTrue\n")
+    assert "cannot install into cupy" in errors
+
+
+def test_an_error_in_the_environments_sitecustomize_is_shown(python, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text("import absent")
+    status, _, errors = python("", *DLPOOL_RUN, "program.py", path="site")
+    # Once from each of the two interpreters.
+    assert (status, errors.count("No module named 'absent'")) == (0, 2)
 
 
 def test_the_environments_own_sitecustomize_still_runs(python, tmp_path):

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
 from dlpool._core import InstallError
+from dlpool._locks import lock_for
 
 FRAMEWORKS = ("jax", "numpy", "cupy")
 
 _installed: set[str] = set()
-_lock = threading.RLock()
 
 
 def install(*frameworks: str) -> tuple[str, ...]:
@@ -35,7 +34,7 @@ def install(*frameworks: str) -> tuple[str, ...]:
     names = tuple(dict.fromkeys(map(_name, frameworks)))
     # Imports come before the lock: under `dlpool run`, a thread that imports calls this.
     adapters = {name: _load(name) for name in names}
-    with _lock:
+    with lock_for("install"):
         steps = {}
         for name in names:
             if name not in _installed:

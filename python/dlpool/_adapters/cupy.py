@@ -10,12 +10,13 @@ from dlpool._core import Buffer, OutOfMemoryError, get_pool
 
 def prepare() -> Callable[[], None]:
     """Touches no driver: the program may yet fork, or set CUDA_VISIBLE_DEVICES."""
-    return _install
+    set_device, set_pinned = cupy.cuda.set_allocator, cupy.cuda.set_pinned_memory_allocator
 
+    def install() -> None:
+        set_device(_device_memory)
+        set_pinned(_pinned_memory)
 
-def _install() -> None:
-    cupy.cuda.set_allocator(_device_memory)
-    cupy.cuda.set_pinned_memory_allocator(_pinned_memory)
+    return install
 
 
 def _alloc(device: str, size: int) -> Buffer:

@@ -1,6 +1,5 @@
 """Python imports this at start-up under `dlpool run`. It removes its own traces first."""
 
-import contextlib
 import importlib
 import marshal
 import os
@@ -15,10 +14,7 @@ else:
 
 importlib.import_module("dlpool._run").start(*_settings)
 
-# The environment may have a module of this name, which this one has hidden.
-_self = sys.modules.pop(__name__)
-try:
-    with contextlib.suppress(ModuleNotFoundError):
-        importlib.import_module(__name__)
-finally:
-    sys.modules.setdefault(__name__, _self)
+# The environment may have a module of this name, which this one has hidden. If it has none, Python
+# passes over the error.
+del sys.modules[__name__]
+importlib.import_module(__name__)

@@ -1,0 +1,39 @@
+"""What `dlpool run` does to start the program. `_boot/sitecustomize.py` takes over from here."""
+
+import marshal
+import os
+import subprocess
+import sys
+from typing import NoReturn
+
+
+def launch(
+    program: list[str], is_module: bool, limit: int | None, stats: bool, trace: str | None
+) -> NoReturn:
+    """Becomes a new interpreter, so that the program's arguments, signals and exit status are
+    Python's own."""
+    program = program[1:] if program[0] == "--" else program
+    if (
+        not is_module
+        and program[:1] in (["python"], ["python3"])
+        and not os.path.exists(program[0])
+    ):
+        sys.exit(f"dlpool run: leave out {program[0]!r}, as in: dlpool run script.py")
+    boot, path = os.path.join(os.path.dirname(__file__), "_boot"), os.environ.get("PYTHONPATH")
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, [boot, path])),
+        "DLPOOL_RUN": marshal.dumps((limit, stats, trace, path)).hex(),
+    }
+    command = [sys.executable, *_flags(), "-m" if is_module else "--", *program]
+    os.execve(sys.executable, command, environment)
+
+
+def _flags() -> list[str]:
+    """This interpreter's flags, but for those that would hide `_boot` or skip `site`."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if sys.flags.isolated:
+        flags += ["-s", "-P"]
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
+    return [flag for flag in flags if flag not in ("-E", "-I", "-S")]
