@@ -1,6 +1,8 @@
 """`install` on the CPU. It cannot be undone, so each test has a process of its own."""
 
 import ctypes.util
+import os
+import sys
 import textwrap
 
 import pytest
@@ -147,6 +149,37 @@ def test_a_constant_that_does_not_fit_the_limit_does_not_abort_xla():
         print(True in outcomes, False in outcomes)
     """
     assert run(JAX, script) == "True False"
+
+
+def test_jax_raises_however_few_addresses_are_left():
+    script = """
+        import resource, jaxlib
+        dlpool.install("jax")
+        huge = jax.jit(lambda x: jnp.full(1 << 33, x)).lower(1.0).compile()
+        jnp.ones(MIB).block_until_ready()
+        library = os.path.getsize(f"{jaxlib.__path__[0]}/libjax_common.so")
+        for room in range(library - 8 * MIB, library + 32 * MIB, 4 * MIB):
+            mapped = int(open("/proc/self/statm").read().split()[0]) * 4096
+            resource.setrlimit(resource.RLIMIT_AS, (mapped + room, resource.RLIM_INFINITY))
+            with pytest.raises(jax.errors.JaxRuntimeError, match="(?i)out of memory"):
+                huge(1.0).block_until_ready()
+    """
+    run(JAX, script, RUST_BACKTRACE=None, MALLOC_ARENA_MAX="1")
+
+
+def test_jax_is_served_under_the_systems_python(monkeypatch):
+    """Debian's and Ubuntu's are linked at a fixed address, which gives `free` two addresses."""
+    python = f"/usr/bin/python3.{sys.version_info.minor}"
+    if not os.path.exists(python):
+        pytest.skip(f"needs {python}")
+    monkeypatch.setattr(sys, "executable", python)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+    script = """
+        dlpool.install()
+        array = jnp.ones(MIB)
+        print(in_pool(array.unsafe_buffer_pointer()), int(array.sum()) == MIB)
+    """
+    assert run(JAX, script) == "True True"
 
 
 def test_jax_distributed_can_start_after_it():

@@ -1,11 +1,23 @@
 """NumPy's arrays from the host pool, on every thread."""
 
+import os
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from dlpool._core import InstallError, get_pool, serve_numpy
+from dlpool._after_import import after_import
+from dlpool._core import InstallError, advise_scratch, get_pool, serve_numpy
+
+# The extension modules that take work arrays as large as their inputs from `malloc`.
+WITH_SCRATCH = (
+    "numpy.fft._pocketfft_umath",
+    "numpy.linalg._umath_linalg",
+    "scipy.fft._duccfft.pyduccfft",
+    "scipy.fft._pocketfft.pypocketfft",
+    "scipy.linalg._batched_linalg",
+)
 
 
 def prepare() -> Callable[[], None]:
@@ -14,4 +26,16 @@ def prepare() -> Callable[[], None]:
     native: Any = np._core._multiarray_umath  # type: ignore[attr-defined]
     api, huge_pages = native._ARRAY_API, native._get_madvise_hugepage()
     serve_numpy(api, None, huge_pages)
-    return lambda: serve_numpy(api, get_pool("host"), huge_pages)
+
+    def install() -> None:
+        serve_numpy(api, get_pool("host"), huge_pages)
+        if huge_pages:
+            for name in WITH_SCRATCH:
+                after_import(name, _advise)
+
+    return install
+
+
+def _advise(module: ModuleType) -> None:
+    if path := getattr(module, "__file__", None):
+        advise_scratch(os.path.basename(path))

@@ -1,14 +1,14 @@
 //! The one module that reads the environment. Letter case and stray spaces do not matter, and an
 //! empty variable counts as unset.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::fmt;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use dlpool_core::{DeviceInfo, Options};
 
-use crate::DeviceError;
+use crate::{DeviceError, Library};
 
 /// A value that its variable does not accept.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -196,12 +196,8 @@ pub fn options(info: &DeviceInfo) -> Result<Options, DeviceError> {
 
 /// For `AF_SHOW_LOAD_PATH`: names the library in which an address lies.
 pub(crate) fn show_load_path(what: &str, addr: *const c_void) {
-    // SAFETY: `dladdr` takes any address. On success the name is a C string of a loaded library.
-    unsafe {
-        let mut info = std::mem::zeroed::<libc::Dl_info>();
-        if libc::dladdr(addr, &mut info) != 0 && !info.dli_fname.is_null() {
-            let path = CStr::from_ptr(info.dli_fname).to_string_lossy();
-            SHOW_LOAD_PATH.log(format_args!("loaded {what} from {path}"));
-        }
+    // SAFETY: a driver's library is never unloaded.
+    if let Some(library) = unsafe { Library::holding(addr) } {
+        SHOW_LOAD_PATH.log(format_args!("loaded {what} from {}", library.path().display()));
     }
 }

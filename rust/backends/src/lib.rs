@@ -8,6 +8,7 @@ pub mod env;
 mod fork;
 mod guard;
 mod host;
+mod library;
 mod listing;
 pub mod opencl;
 pub mod share;
@@ -17,6 +18,7 @@ pub mod transfer;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use device::{Device, DeviceError};
+pub use library::Library;
 pub use listing::Description;
 
 /// What a call to a driver or to the system gives.

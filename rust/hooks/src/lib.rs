@@ -4,19 +4,32 @@
 #![warn(missing_docs)]
 
 pub mod abi;
+mod callers;
 pub mod clients;
 pub mod exit;
 mod imports;
 pub mod numpy;
+pub mod scratch;
+mod tables;
 pub mod xla_cpu;
 pub mod xla_cuda;
 
+use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-pub use imports::{Redirection, Refusal};
+pub use imports::Refusal;
 
 /// Smaller host requests stay with the library's own allocator, which is quick for them.
 pub const SMALLEST: usize = 64 << 10;
+/// From this size on, NumPy asks for huge pages.
+const HUGE_FROM: usize = 4 << 20;
+const SYSTEM_PAGE: usize = 4096;
+
+/// Rules out, in one instruction, nearly all the pointers that a hooked `free` gets from `malloc`.
+#[inline]
+fn may_be_a_block(ptr: *mut c_void) -> bool {
+    ptr.addr().is_multiple_of(dlpool_core::ALIGN)
+}
 
 /// Whether an adapter has been asked for anything.
 pub struct Served(AtomicBool);

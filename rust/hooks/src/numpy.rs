@@ -1,13 +1,14 @@
 //! NumPy's memory handler.
 
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
 
 use dlpool_core::Pool;
 
 use crate::abi::{dlpool_calloc, dlpool_free, dlpool_malloc, dlpool_owns, dlpool_realloc};
 use crate::clients::NUMPY;
-use crate::{SMALLEST, imports, xla_cpu};
+use crate::{HUGE_FROM, SMALLEST, callers, may_be_a_block, xla_cpu};
 
 /// An array starts this far into its block, as a large one from glibc does. JAX copies such an
 /// array and shares an aligned one, and programs rely on the copy when they refill an array.
@@ -35,7 +36,7 @@ struct Context {
 }
 
 /// Makes a handler that lives for the rest of the process, and can take the place of `previous`.
-/// `huge_pages` is whether NumPy itself asks for them, which it does from 4 MiB.
+/// `huge_pages` is whether NumPy itself asks for them.
 pub fn handler(
     pool: Arc<Pool>,
     previous: &'static Handler,
@@ -43,7 +44,7 @@ pub fn handler(
 ) -> &'static mut Handler {
     let mut name = [0; 127];
     name[..6].copy_from_slice(b"dlpool");
-    let smallest_zeros = if huge_pages { 4 << 20 } else { usize::MAX };
+    let smallest_zeros = if huge_pages { HUGE_FROM } else { usize::MAX };
     let context = Box::into_raw(Box::new(Context { pool, previous, smallest_zeros })).cast();
     Box::leak(Box::new(Handler { name, version: 1, context, malloc, calloc, realloc, free }))
 }
@@ -59,24 +60,31 @@ fn block_of(array: *mut c_void) -> *mut c_void {
     array.wrapping_byte_sub(OFFSET)
 }
 
+/// jaxlib crashes if it cannot make the array for a callback, so that may pass a limit.
+#[cold]
+fn is_for_a_callback() -> bool {
+    callers::libraries(&mut [ptr::null_mut(); 32])
+        .find(|library| !library.file().starts_with("_multiarray_umath"))
+        .is_some_and(|library| library.file() == xla_cpu::LIBRARY)
+}
+
 /// Tries the pool for a large array. `None` leaves it to the previous handler.
-fn from_pool(
-    size: usize,
-    smallest: usize,
-    take: impl FnOnce(usize) -> *mut c_void,
-) -> Option<*mut c_void> {
-    let block = (size >= smallest).then(|| take(size.saturating_add(OFFSET)))?;
-    // jaxlib crashes if it cannot make the array for a callback, so that may pass a limit.
-    let fatal = block.is_null() && imports::is_called_from(xla_cpu::LIBRARY);
-    (!fatal).then_some(array_in(block))
+#[inline(never)]
+fn from_pool(size: usize, take: impl FnOnce(usize) -> *mut c_void) -> Option<*mut c_void> {
+    let block = take(size.saturating_add(OFFSET));
+    (!block.is_null() || !is_for_a_callback()).then_some(array_in(block))
 }
 
 unsafe extern "C" fn malloc(context: *mut c_void, size: usize) -> *mut c_void {
     // SAFETY: see above.
     unsafe {
         let Context { pool, previous, .. } = &*context.cast();
-        from_pool(size, SMALLEST, |size| dlpool_malloc(pool, NUMPY, size, None))
-            .unwrap_or_else(|| (previous.malloc)(previous.context, size))
+        if size >= SMALLEST
+            && let Some(array) = from_pool(size, |size| dlpool_malloc(pool, NUMPY, size, None))
+        {
+            return array;
+        }
+        (previous.malloc)(previous.context, size)
     }
 }
 
@@ -84,10 +92,13 @@ unsafe extern "C" fn calloc(context: *mut c_void, count: usize, each: usize) -> 
     // SAFETY: see above.
     unsafe {
         let Context { pool, previous, smallest_zeros } = &*context.cast();
-        from_pool(count.saturating_mul(each), *smallest_zeros, |size| {
-            dlpool_calloc(pool, NUMPY, size)
-        })
-        .unwrap_or_else(|| (previous.calloc)(previous.context, count, each))
+        let size = count.saturating_mul(each);
+        if size >= *smallest_zeros
+            && let Some(array) = from_pool(size, |size| dlpool_calloc(pool, NUMPY, size))
+        {
+            return array;
+        }
+        (previous.calloc)(previous.context, count, each)
     }
 }
 
@@ -109,7 +120,7 @@ unsafe extern "C" fn free(context: *mut c_void, ptr: *mut c_void, size: usize) {
     // SAFETY: see above.
     unsafe {
         let Context { pool, previous, .. } = &*context.cast();
-        if !dlpool_free(pool, block_of(ptr), 0) {
+        if !(may_be_a_block(block_of(ptr)) && dlpool_free(pool, block_of(ptr), 0)) {
             (previous.free)(previous.context, ptr, size);
         }
     }

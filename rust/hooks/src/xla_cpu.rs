@@ -1,8 +1,5 @@
 //! XLA's buffers on the CPU, which come from `posix_memalign` and go to `free`.
-//!
-//! Plain `malloc` is left alone: many of its pointers are freed by other libraries.
 
-use std::backtrace::Backtrace;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
@@ -11,7 +8,7 @@ use dlpool_core::{ALIGN, Pool};
 use crate::abi::{dlpool_free, dlpool_malloc_patiently, dlpool_owns, dlpool_realloc};
 use crate::clients::JAX;
 use crate::imports::{Import, Redirection, Refusal};
-use crate::{SMALLEST, Served};
+use crate::{SMALLEST, Served, callers, may_be_a_block, scratch};
 
 /// The library that holds XLA and JAX's Python bindings.
 pub(crate) const LIBRARY: &str = "libjax_common.so";
@@ -22,17 +19,16 @@ static POOL: OnceLock<Arc<Pool>> = OnceLock::new();
 pub static SERVED: Served = Served::new();
 
 /// Checks the loaded jaxlib, and changes nothing.
-pub fn plan() -> Result<Redirection, Refusal> {
-    let import = |name, original: *const (), replacement: *const ()| Import {
-        name,
-        original: original as usize,
-        replacement: replacement as usize,
-    };
+pub fn check() -> Result<(), Refusal> {
+    plan().map(drop)
+}
+
+fn plan() -> Result<Redirection, Refusal> {
     // Every way to give a block back must be in place before the first is handed out.
     let imports = [
-        import("free", libc::free as _, free as _),
-        import("realloc", libc::realloc as _, realloc as _),
-        import("posix_memalign", libc::posix_memalign as _, posix_memalign as _),
+        Import::new("free", libc::free as _, free as _),
+        Import::new("realloc", libc::realloc as _, realloc as _),
+        Import::new("posix_memalign", libc::posix_memalign as _, posix_memalign as _),
     ];
     Redirection::plan(LIBRARY, &imports)
 }
@@ -41,14 +37,14 @@ pub fn plan() -> Result<Redirection, Refusal> {
 pub fn install(pool: Arc<Pool>) -> Result<(), Refusal> {
     let redirection = plan()?;
     POOL.get_or_init(|| pool);
-    redirection.apply()
+    redirection.apply().inspect(|()| scratch::advise(LIBRARY))
 }
 
 /// XLA aborts if it cannot make a `Literal`, so those may pass a limit. Only the names on the stack
 /// tell them from its buffers, for which it raises an error.
 #[cold]
 fn is_for_a_constant() -> bool {
-    Backtrace::force_capture().to_string().contains("3xla7Literal")
+    callers::include_function("3xla7Literal")
 }
 
 unsafe extern "C" fn posix_memalign(out: *mut *mut c_void, align: usize, size: usize) -> c_int {
@@ -69,8 +65,15 @@ unsafe extern "C" fn posix_memalign(out: *mut *mut c_void, align: usize, size: u
     unsafe { libc::posix_memalign(out, align, size) }
 }
 
+/// A small operation calls this some 70 times, so the usual way is only a test and a jump.
 unsafe extern "C" fn free(ptr: *mut c_void) {
     // SAFETY: the caller gives the pointer up, and what is not the pool's came from libc.
+    unsafe { if may_be_a_block(ptr) { free_either(ptr) } else { libc::free(ptr) } }
+}
+
+#[inline(never)]
+unsafe extern "C" fn free_either(ptr: *mut c_void) {
+    // SAFETY: as in `free`.
     unsafe {
         if !POOL.get().is_some_and(|pool| dlpool_free(pool, ptr, 0)) {
             libc::free(ptr);

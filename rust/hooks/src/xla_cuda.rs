@@ -33,8 +33,7 @@ pub static SERVED: Served = Served::new();
 
 /// Redirects the loaded plugin, which must not have allocated yet.
 pub fn install() -> Result<(), Refusal> {
-    let (original, replacement) = (libc::dlsym as *const () as usize, dlsym as *const () as usize);
-    let imports = [Import { name: "dlsym", original, replacement }];
+    let imports = [Import::new("dlsym", libc::dlsym as _, dlsym as _)];
     Redirection::plan("xla_cuda_plugin.so", &imports)?.apply()
 }
 

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr;
 
 use dlpool_backends::Device;
-use dlpool_hooks::{clients, numpy, xla_cpu, xla_cuda};
+use dlpool_hooks::{clients, numpy, scratch, xla_cpu, xla_cuda};
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -17,7 +17,7 @@ use crate::site;
 /// Raises unless the loaded jaxlib can be redirected.
 #[pyfunction]
 pub fn check_xla_cpu() -> PyResult<()> {
-    xla_cpu::plan().map(drop).or_raise()
+    xla_cpu::check().or_raise()
 }
 
 /// Redirects the loaded CUDA plugin. `serve_xla` then gives it its pools.
@@ -42,6 +42,12 @@ pub fn serve_xla(pool: &Pool) -> PyResult<()> {
 #[pyfunction]
 pub fn xla_has_asked() -> (bool, bool) {
     (xla_cpu::SERVED.get(), xla_cuda::SERVED.get())
+}
+
+/// Asks for huge pages for the work arrays of the extension module with this file name.
+#[pyfunction]
+pub fn advise_scratch(file: &str) {
+    scratch::advise(file);
 }
 
 /// Checks NumPy's default memory handler and, given a pool, puts ours in its place.

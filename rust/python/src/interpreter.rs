@@ -44,7 +44,9 @@ pub fn watch_forks(py: Python<'_>) {
 fn before_exit(py: Python<'_>) {
     departed().is_exiting = true;
     if py.version_info() < (3, 14) {
-        let _ = dlpool_hooks::exit::park_threads_ended_by(ffi::Py_IsInitialized as *const c_void);
+        let python = ffi::Py_IsInitialized as *const c_void;
+        // SAFETY: Python is never unloaded.
+        let _ = unsafe { dlpool_hooks::exit::park_threads_ended_by(python) };
     }
 }
 

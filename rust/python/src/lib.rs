@@ -38,7 +38,9 @@ mod _core {
         errors::{DeviceError, InstallError, OutOfMemoryError},
         export::Export,
         gather::gather,
-        hooks::{check_xla_cpu, redirect_xla_cuda, serve_numpy, serve_xla, xla_has_asked},
+        hooks::{
+            advise_scratch, check_xla_cpu, redirect_xla_cuda, serve_numpy, serve_xla, xla_has_asked,
+        },
         inspect::{add_site, forgotten_locks, list_blocks, reset},
         opencl::{Mapped, opencl_alloc, opencl_buffer, opencl_queue},
         pool::Pool,

@@ -1,0 +1,62 @@
+"""`install` asks for huge pages for the work arrays that libraries take with `malloc`."""
+
+from pathlib import Path
+
+import jax
+import pytest
+from helpers import run
+
+pytestmark = pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages"
+)
+
+# With these, all of malloc's memory is the one heap, and keeps its advice after it is freed.
+ONE_HEAP = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+}
+IS_ADVISED = r"""
+import re
+heap = re.findall(r"\[heap\].*?VmFlags:(.*?)\n", open("/proc/self/smaps").read(), re.S)
+print(any("hg" in flags.split() for flags in heap))
+"""
+
+
+def is_advised(*lines, **environment):
+    script = "\n".join(["import dlpool, numpy as np", *lines, IS_ADVISED])
+    return run(script, JAX_PLATFORMS="cpu", **ONE_HEAP, **environment) == "True"
+
+
+@pytest.mark.parametrize(
+    ("work", "advised"),
+    [
+        ("assert np.linalg.det(np.eye(800)) == 1", True),  # Loaded before `install`.
+        ("assert np.fft.fft(np.ones(1 << 19, complex))[0] == 1 << 19", True),  # And after it.
+        ("np.fft.fft(np.ones(1 << 16)), np.ones(1 << 20), bytearray(1 << 23)", False),
+    ],
+)
+def test_only_numpys_large_work_arrays_are_advised(work, advised):
+    assert is_advised("dlpool.install('numpy')", work) == advised
+
+
+def test_scipys_work_arrays_are_advised():
+    pytest.importorskip("scipy")
+    work = "assert scipy.fft.fft(np.ones(1 << 19, complex))[0] == 1 << 19"
+    assert is_advised("dlpool.install('numpy')", "import scipy.fft", work)
+
+
+def test_numpys_switch_turns_the_advice_off():
+    lines = ["dlpool.install('numpy')", "np.linalg.det(np.eye(800))"]
+    assert not is_advised(*lines, NUMPY_MADVISE_HUGEPAGE="0")
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="its kernels take less scratch")
+def test_the_scratch_of_xlas_kernels_is_advised():
+    lines = [
+        "import jax; dlpool.install('jax')",
+        "x = jax.numpy.ones((1024, 8, 32))",
+        "loss = lambda x: jax.nn.dot_product_attention(x, x, x).sum()",
+        "jax.jit(jax.grad(loss))(x).block_until_ready()",
+    ]
+    assert is_advised(*lines, NUMPY_MADVISE_HUGEPAGE="0")
