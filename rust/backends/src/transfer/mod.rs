@@ -4,6 +4,7 @@
 
 mod host;
 mod opencl;
+mod parts;
 mod side;
 mod staged;
 
@@ -15,7 +16,8 @@ use dlpool_core::{Error, NativeError, Pool, Stream};
 use crate::cuda::{self, Context};
 use crate::opencl::Region;
 use crate::{Device, env};
-pub use host::{clear as clear_host, copy as copy_host, in_parts};
+pub use host::{clear as clear_host, copy as copy_host};
+pub use parts::in_parts;
 use side::link;
 pub use side::{Side, Whose};
 

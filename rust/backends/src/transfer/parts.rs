@@ -1,0 +1,75 @@
+//! Work on a run of bytes, shared among a few threads.
+
+use std::num::NonZeroUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, PoisonError, RwLock};
+use std::{mem, thread};
+
+use dlpool_core::{PAGE, without_signals};
+use once_cell::race::OnceNonZeroUsize;
+
+/// Each thread needs this much work to repay its start.
+const BYTES_PER_THREAD: usize = 2 * PAGE;
+
+/// One core cannot fill the memory bus, and a few can.
+fn threads() -> usize {
+    static CORES: OnceNonZeroUsize = OnceNonZeroUsize::new();
+    CORES.get_or_init(|| thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)).get().min(4)
+}
+
+type Task<'a> = &'a (dyn Fn() + Sync);
+
+/// Lends a task to other threads. Its drop waits only for those that have begun it: on a busy
+/// machine, a new thread may not get a core until long after the work is done.
+struct Offer(Arc<RwLock<Option<Task<'static>>>>);
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+}
+
+/// Calls `work(offset, size)` for parts that cover `size` bytes.
+pub fn in_parts(size: usize, work: impl Fn(usize, usize) + Sync) {
+    if size < 2 * BYTES_PER_THREAD || threads() == 1 {
+        return work(0, size);
+    }
+    let next = AtomicUsize::new(0);
+    let take_parts = || {
+        while let at = next.fetch_add(PAGE, Ordering::Relaxed)
+            && at < size
+        {
+            work(at, PAGE.min(size - at));
+        }
+    };
+    // SAFETY: other threads use the task only under the read lock, and `offer` takes it away under
+    // the write lock before anything that it borrows is gone.
+    let task = unsafe { mem::transmute::<Task<'_>, Task<'static>>(&take_parts) };
+    let offer = Offer(Arc::new(RwLock::new(Some(task))));
+    for _ in 1..threads().min(size / BYTES_PER_THREAD) {
+        let task = offer.0.clone();
+        let help = move || drop(task.read().map(|task| task.inspect(|task| task())));
+        // If a thread cannot start, the others do its share.
+        let _ = without_signals(|| thread::Builder::new().spawn(help));
+    }
+    take_parts();
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn every_part_is_done_once_by_the_return_even_by_a_slow_helper() {
+        let (caller, size) = (thread::current().id(), 9 * PAGE + 5);
+        let done: [AtomicUsize; 10] = Default::default();
+        in_parts(size, |at, size| {
+            let is_helper = thread::current().id() != caller;
+            thread::sleep(Duration::from_millis(if is_helper { 100 } else { 2 }));
+            done[at / PAGE].fetch_add(size, Ordering::Relaxed);
+        });
+        assert_eq!(done.map(AtomicUsize::into_inner).iter().sum::<usize>(), size);
+    }
+}
