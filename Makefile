@@ -5,6 +5,8 @@ VENV := .venv
 BIN := $(VENV)/bin
 # The folder with arrayfire/counters.csv and traces/. What needs it is skipped if it is missing.
 DATA ?= ../shared
+# PyTorch is too large to install unasked. To time it too, name an interpreter that has it.
+BENCH_PYTHON ?= $(BIN)/python
 STAND_IN := LD_LIBRARY_PATH=$(CURDIR)/target/fake-cuda$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH}
 export PYO3_PYTHON := $(CURDIR)/$(BIN)/python
 
@@ -21,7 +23,7 @@ demo: develop $(VENV)/.has-demo ## Train a JAX model on batches from the pool, t
 test: develop fake-cuda $(VENV)/.has-test $(VENV)/.has-demo ## Run the Rust and Python tests
 	$(STAND_IN) cargo test --locked --quiet -p dlpool-core -p dlpool-backends
 	cargo test --locked --quiet -p dlpool-core --features shuttle --test interleavings
-	$(STAND_IN) $(BIN)/pytest --data=$(DATA)
+	$(STAND_IN) $(BIN)/pytest -n 2 --dist loadfile --data=$(DATA)
 
 lint: develop $(VENV)/.has-lint ## Run rustfmt, clippy, ruff, mypy and stubtest
 	cargo fmt --all --check
@@ -38,18 +40,8 @@ format: $(VENV)/.has-lint ## Format all code
 	cargo fmt --all
 	$(BIN)/ruff format
 
-bench: develop $(VENV)/.has-bench ## Time dlpool beside its peers
-	cargo bench --locked --quiet -p dlpool-backends --bench warm
-	$(BIN)/python benches/native.py $(DATA)/traces
-	$(BIN)/python benches/alloc.py
-	$(BIN)/python benches/opencl.py
-	$(BIN)/python benches/feed.py
-	$(BIN)/python benches/pipeline.py
-	$(BIN)/python benches/traces.py $(DATA)/traces
-	$(BIN)/python benches/long_traces.py
-	$(BIN)/python benches/manager.py
-	$(BIN)/python benches/recording.py
-	$(BIN)/python benches/install.py
+bench: develop $(VENV)/.has-bench ## Time dlpool beside its peers, and write docs/performance.md (BENCH=--help)
+	PYTHONPATH=$(CURDIR)/python $(BENCH_PYTHON) benches/run.py --data=$(DATA) $(BENCH)
 
 # Zig links against an old glibc, as the manylinux tag requires.
 wheel: $(VENV)/.has-wheel ## Build the manylinux abi3 wheel and the sdist in dist/

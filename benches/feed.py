@@ -5,16 +5,18 @@ one value in every 4 KiB, so that the time is that of feeding and not of computi
 """
 
 import mmap
-import statistics
-import time
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 
 import jax
 import numpy as np
-from bench import MIB, show
+from harness import MIB, Times, in_process, medians, need, seconds
+from memory import copy_on_all_cores, huge_pages, resident
 from numpy.typing import NDArray
+from results import Chart, Results, Target, speeds, versus
 
 import dlpool
 
@@ -24,6 +26,7 @@ Feed = Callable[[Batch, Fill], jax.Array]
 
 ROW = 1024
 SIZES_MIB = [5, 12, 40, 150]
+FRESH, BY_HAND, BARE = "Fresh arrays", "Hand-written pool", "The fill alone"
 
 
 def copy(target: Batch | dlpool.Buffer, data: Batch) -> None:
@@ -32,6 +35,10 @@ def copy(target: Batch | dlpool.Buffer, data: Batch) -> None:
 
 def compute(target: Batch | dlpool.Buffer, data: Batch) -> None:
     np.multiply(data, 0.5, out=target if isinstance(target, np.ndarray) else target.numpy())
+
+
+# Each way to fill a batch, and the fastest that NumPy does the same.
+FILLS = {"assignment": (copy, copy_on_all_cores), "a ufunc": (compute, compute)}
 
 
 def fresh_arrays() -> Feed:
@@ -48,11 +55,7 @@ def hand_written_pool() -> Feed:
     free: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 
     def feed(data: Batch, fill: Fill) -> jax.Array:
-        if free[data.nbytes]:
-            memory = free[data.nbytes].pop()
-        else:
-            memory = mmap.mmap(-1, data.nbytes, flags=mmap.MAP_PRIVATE)
-            memory.madvise(mmap.MADV_HUGEPAGE)
+        memory = free[data.nbytes].pop() if free[data.nbytes] else huge_pages(data.nbytes)
         batch = np.ndarray(data.shape, data.dtype, memory)
         weakref.finalize(batch, free[data.nbytes].append, memory)
         fill(batch, data)
@@ -77,36 +80,42 @@ def consume(batch: jax.Array) -> jax.Array:
     return batch[:, 0].sum()
 
 
-def race(batches: list[Batch], fill: Fill) -> list[float]:
-    """Milliseconds a batch for each way: the median of 15 passes, in turns, after a warm-up."""
-    feeds = [dlpool_buffers(), fresh_arrays(), hand_written_pool()]
-    times: list[list[float]] = [[] for _ in feeds]
-    for _ in range(16):
-        totals = set()
-        for feed, passes in zip(feeds, times, strict=True):
-            start = time.perf_counter()
-            totals.add(sum(float(consume(feed(data, fill))) for data in batches))
-            passes.append((time.perf_counter() - start) * 1e3 / len(batches))
-        assert len(totals) == 1, "the ways disagree"
-    return [statistics.median(passes[1:]) for passes in times]
+def race(mib: int, ragged: bool, how: str) -> Times:
+    """Seconds a batch for each way: the median of seven passes."""
+    rng, rows = np.random.default_rng(mib), mib * MIB // (4 * ROW)
+    lengths = (rows * rng.uniform(0.75, 1.25, 8)).astype(int) if ragged else [rows]
+    source = rng.random((max(lengths), ROW), np.float32)
+    batches = [source[:length] for length in np.resize(lengths, max(8, 320 // mib))]
+    (fill, bare_fill), target, totals = FILLS[how], resident(source.shape), set()
+
+    def feed_all(feed: Feed) -> None:
+        totals.add(sum(float(consume(feed(data, fill))) for data in batches))
+
+    def fill_all() -> None:
+        for data in batches:
+            bare_fill(target[: len(data)], data)
+
+    feeds = {"dlpool": dlpool_buffers(), FRESH: fresh_arrays(), BY_HAND: hand_written_pool()}
+    ways = {name: partial(seconds, feed_all, feed) for name, feed in feeds.items()}
+    times = medians(ways | {BARE: partial(seconds, fill_all)}, 7)
+    assert len(totals) == 1, "the ways disagree"
+    return {name: time / len(batches) for name, time in times.items()}
 
 
-def main() -> None:
-    jax.config.update("jax_platforms", "cpu")
-    rng = np.random.default_rng(0)
-    source = rng.random((int(1.25 * max(SIZES_MIB) * MIB) // (4 * ROW), ROW), np.float32)
-    for fill, how in [(copy, "`batch[...] = data`"), (compute, "a NumPy ufunc with `out=`")]:
-        table = []
-        for mib in SIZES_MIB:
-            rows, steps = mib * MIB // (4 * ROW), max(8, 320 // mib)
-            ragged = np.resize((rows * rng.uniform(0.75, 1.25, 8)).astype(int), steps)
-            for kind, lengths in [("fixed", [rows] * steps), ("ragged", ragged)]:
-                ours, *peers = race([source[:length] for length in lengths], fill)
-                cells = [f"{ms:.3f} ({ms / ours:.2f}x)" for ms in peers]
-                table.append([f"{mib} MiB, {kind}", f"{ours:.3f}", *cells])
-        title = f"Batches filled by {how}, in ms each (and how many times faster dlpool is)"
-        show(title, ["Batch", "dlpool", "Fresh arrays", "Hand-written pool"], table)
-
-
-if __name__ == "__main__":
-    main()
+def feeding() -> Results:
+    need("matplotlib")
+    every, large, tables = {}, {}, {}
+    for how in FILLS:
+        rows = tables[how] = {}
+        for mib, kind in product(SIZES_MIB, ["fixed", "ragged"]):
+            rows[f"{mib} MiB, {kind}"] = times = race(mib, kind == "ragged", how)
+            every[f"{mib} MiB, {kind}, {how}"] = times
+            if mib >= 40:
+                large[f"{mib} MiB, {kind}, {how}"] = times
+        rows["40 MiB, fixed, one core"] = in_process("feed:race", 40, False, how, one_core=True)
+        yield versus(f"A batch, filled by {how}:", "Batch", rows, [FRESH, BY_HAND, BARE])
+    series = {way: speeds(tables["assignment"], FRESH, of=way) for way in ("dlpool", BY_HAND, BARE)}
+    title = "Speed of feeding by assignment against fresh arrays, on the CPU"
+    yield Chart("feeding.svg", title, "fresh", series)
+    yield Target("From 40 MiB, against fresh arrays", "≥", 3, speeds(large, FRESH))
+    yield Target("At each size, against the faster peer", "≥", 1, speeds(every, FRESH, BY_HAND))

@@ -1,213 +1,231 @@
 """Unchanged programs under `dlpool run`, beside the stock allocator and the best known others.
 
-Every run is a process of its own, on the CPU. A figure is the median of the rounds.
+As a script, it prints the tables for some of the programs and allocators.
 """
 
 import argparse
 import json
 import statistics
 import subprocess
-import sys
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-from bench import LIBRARIES, MIB, allocator_environment, show
-from programs import PROGRAMS
+import numpy as np
+from harness import (
+    HERE,
+    KIB,
+    MALLOCS,
+    MIB,
+    QUICK,
+    Times,
+    environment,
+    in_process,
+    in_turns,
+    need,
+    present,
+    python,
+    race,
+)
+from programs import PROGRAMS, WARM_UP_STEPS
+from results import (
+    Chart,
+    Results,
+    Table,
+    Target,
+    figure_text,
+    mean_times,
+    size_text,
+    speed,
+    speeds,
+    time_text,
+    versus,
+)
 
 IDLE_SECONDS = 15
-ALLOCATORS = ["stock", "dlpool", *LIBRARIES, "tuned-glibc"]
+ROUNDS = 2
+TURN_STEPS = 3
+ONE_CORE = ", one core"
+OURS_AND_STOCK = ["dlpool", "stock"]
+
+# The figures of each process, by contestant.
+Runs = dict[str, list[dict[str, Any]]]
 
 
-@dataclass
-class Results:
-    programs: list[str]
-    allocators: list[str]
-    runs: dict[tuple[str, str], list[dict[str, Any]]] = field(
-        default_factory=lambda: defaultdict(list)
+class Process:
+    """A program under one allocator, which takes steps only when it is told to."""
+
+    def __init__(self, program: str, contestant: str, *, idles: bool) -> None:
+        self.name, allocator = f"{program} under {contestant}", contestant.removesuffix(ONE_CORE)
+        command = [*python(allocator, one_core=allocator != contestant), str(HERE / "programs.py")]
+        command += [program, "--turns", *[f"--idle={IDLE_SECONDS}"] * idles]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.child = subprocess.Popen(command, env=environment(allocator), text=True, **pipes)
+
+    def answer(self) -> str:
+        if not (line := self.child.stdout.readline()):
+            raise RuntimeError(f"{self.name} ended with status {self.child.wait()}")
+        return line
+
+    def step(self, count: int) -> None:
+        print(count, file=self.child.stdin, flush=True)
+        self.answer()
+
+    def figures(self) -> dict[str, Any]:
+        self.child.stdin.close()
+        return json.loads(self.answer())
+
+
+def measure(names: Sequence[str], contestants: Sequence[str], rounds: int) -> dict[str, Runs]:
+    """A program's processes live side by side and take short turns, so all meet the same drift."""
+    runs: dict[str, Runs] = {name: defaultdict(list) for name in names}
+    idling = []
+    for index in range(rounds):
+        # These sleep while the next programs run.
+        idlers = OURS_AND_STOCK if index == 0 else []
+        for name in names:
+            processes = {each: Process(name, each, idles=each in idlers) for each in contestants}
+            for process in processes.values():
+                process.answer()
+            for process in processes.values():
+                process.step(WARM_UP_STEPS)
+            turns = {each: partial(process.step, TURN_STEPS) for each, process in processes.items()}
+            in_turns(turns, max(4, PROGRAMS[name].steps // TURN_STEPS))
+            for each, process in processes.items():
+                runs[name][each].append(figures := process.figures())
+                if each in idlers:
+                    idling.append((figures, process))
+                elif process.child.wait():
+                    raise RuntimeError(f"{process.name} failed at its exit")
+    for figures, process in idling:
+        figures["idle"] = int(process.answer())
+        process.child.wait()
+    return runs
+
+
+def warm_step(runs: list[dict[str, Any]]) -> float:
+    """The median step of the best turn. JAX's threads are placed anew in each, not always well."""
+    turns = [np.reshape(run["seconds"][WARM_UP_STEPS:], (-1, TURN_STEPS)) for run in runs]
+    return float(np.median(np.concatenate(turns), axis=1).min())
+
+
+def cold_steps(runs: list[dict[str, Any]]) -> float:
+    return min(sum(run["seconds"][:WARM_UP_STEPS]) for run in runs)
+
+
+def median_of(figure: str) -> Callable[[list[dict[str, Any]]], float]:
+    return lambda runs: statistics.median(run[figure] for run in runs if figure in run)
+
+
+def figures(
+    runs: dict[str, Runs], figure: Callable[..., float], only: Sequence[str] = ()
+) -> dict[str, Times]:
+    return {name: {c: figure(each[c]) for c in only or each} for name, each in runs.items()}
+
+
+def differs(runs: Runs) -> bool:
+    """The number of cores may change the order of a sum, but the allocator must change nothing."""
+    digests = {(c.endswith(ONE_CORE), run["digest"]) for c, each in runs.items() for run in each}
+    return len(digests) > len(dict(digests))
+
+
+def speed_results(runs: dict[str, Runs], peers: Sequence[str]) -> Results:
+    warm, cold = figures(runs, warm_step), figures(runs, cold_steps)
+    gains = dict(sorted(speeds(warm, "stock").items(), key=lambda item: -item[1]))
+    large = [name for name in gains if PROGRAMS[name].large]
+    groups = {f"`{name}`{' *' * (name in large)}": [name] for name in gains}
+    groups |= {"Geometric mean of *": large, "Geometric mean of all": list(gains)}
+    rows = []
+    for label, group in groups.items():
+        if group:
+            times, first = (mean_times(each[name] for name in group) for each in (warm, cold))
+            ratios = [speed(times, "stock"), speed(first, "stock")]
+            ratios += [speed(times, f"stock{ONE_CORE}", of=f"dlpool{ONE_CORE}")]
+            ratios += [speed(times, peer) for peer in peers]
+            rows.append([label, time_text(times["dlpool"]), *map(figure_text, ratios)])
+    headers = ["Program", "dlpool", "Stock", "Stock, cold", f"Stock{ONE_CORE}", *peers]
+    yield Table("A step (* JAX, with arrays of 32 MiB or more):", headers, rows)
+
+    series = {"dlpool": gains}
+    if others := present(peers):
+        series["fastest other allocator"] = {
+            name: gain / speed(warm[name], *others) for name, gain in gains.items()
+        }
+    yield Chart("install.svg", "Speed against the stock allocator, on the CPU", "stock", series)
+    mean = {"": statistics.geometric_mean(gains[name] for name in large)} if large else {}
+    yield Target("Against stock, mean of the programs with large arrays", "≥", 2, mean)
+    yield Target("Against stock, each program", "≥", 0.97, gains)
+    yield Target("Against the fastest peer, each program", "≥", 1, speeds(warm, *peers))
+
+
+def memory_results(runs: dict[str, Runs]) -> Results:
+    faults, peaks, idles = (
+        figures(runs, median_of(figure), OURS_AND_STOCK) for figure in ("faults", "peak", "idle")
     )
-
-    def median(self, program: str, allocator: str, figure: str) -> float:
-        runs = self.runs[program, allocator]
-        return float(statistics.median(run[figure] for run in runs if figure in run))
-
-    def speed(self, program: str, allocator: str = "dlpool", against: str = "stock") -> float:
-        return self.median(program, against, "ms") / self.median(program, allocator, "ms")
-
-    def fastest_peer(self, program: str) -> str:
-        """Stock counts only if no other peer ran."""
-        peers = [name for name in self.allocators if name not in ("stock", "dlpool")]
-        return min(peers or ["stock"], key=lambda peer: self.median(program, peer, "ms"))
-
-    def differing(self) -> list[str]:
-        def digests(program: str) -> set[str]:
-            return {run["digest"] for name in self.allocators for run in self.runs[program, name]}
-
-        return [program for program in self.programs if len(digests(program)) > 1]
-
-
-def measure(programs: list[str], allocators: list[str], rounds: int) -> Results:
-    environments = {name: env for name in allocators if (env := allocator_environment(name))}
-    if missing := [name for name in allocators if name not in environments]:
-        print(f"Left out, as not installed: {', '.join(missing)}")
-    results, idling = Results(programs, list(environments)), []
-    for turn in range(rounds):
-        # The order rotates, so that no allocator always runs after the same other.
-        first = turn % len(environments)
-        order = results.allocators[first:] + results.allocators[:first]
-        for program in programs:
-            print(f"round {turn + 1} of {rounds}: {program}", file=sys.stderr)
-            for allocator in order:
-                # Such a process sleeps while the next ones run.
-                idles = turn == 0 and allocator in ("stock", "dlpool")
-                command = [
-                    sys.executable,
-                    *(["-m", "dlpool", "run"] if allocator == "dlpool" else []),
-                    str(Path(__file__).with_name("programs.py")),
-                    program,
-                    *([f"--idle={IDLE_SECONDS}"] if idles else []),
-                ]
-                child = subprocess.Popen(
-                    command, env=environments[allocator], stdout=subprocess.PIPE, text=True
-                )
-                assert child.stdout
-                line = child.stdout.readline()
-                if not line or (not idles and child.wait()):
-                    sys.exit(f"{program} failed under {allocator}, with status {child.wait()}")
-                results.runs[program, allocator].append(run := json.loads(line))
-                if idles:
-                    idling.append((run, child))
-    for run, child in idling:
-        run["idle"] = int(child.communicate()[0])
-    return results
-
-
-def show_figures(results: Results) -> None:
-    def table(title: str, columns: list[str], cell: Callable[[str, str], str]) -> None:
-        rows = [
-            [program + " *" * PROGRAMS[program].large, *(cell(program, c) for c in columns)]
-            for program in results.programs
+    peak = speeds(peaks, "dlpool", of="stock")
+    idle = {name: (each["dlpool"] - each["stock"]) / MIB for name, each in idles.items()}
+    rows = [
+        [
+            f"`{name}`",
+            *(f"{faults[name][allocator]:,.0f}" for allocator in OURS_AND_STOCK),
+            f"{peak[name]:.2f}",
+            f"{idle[name]:+.0f} MiB",
         ]
-        show(title, ["program", *columns], rows)
-
-    def time(program: str, allocator: str) -> str:
-        ms = f"{results.median(program, allocator, 'ms'):.1f}"
-        return ms if allocator == "stock" else f"{ms} ({results.speed(program, allocator):.2f}x)"
-
-    def whole(figure: str, unit: int = 1) -> Callable[[str, str], str]:
-        return lambda program, allocator: (
-            f"{results.median(program, allocator, figure) / unit:,.0f}"
-        )
-
-    every = results.allocators
-    table("ms a step, and speed against stock (* JAX, with arrays of 32 MiB or more)", every, time)
-    table("Minor page faults a warm step", every, whole("faults"))
-    table("Peak RSS, MiB", every, whole("peak", MIB))
-    table(f"RSS {IDLE_SECONDS} s after the arrays are dropped, MiB", every[:2], whole("idle", MIB))
-
-
-def show_targets(results: Results) -> None:
-    programs, median, speed = results.programs, results.median, results.speed
-
-    def mean(programs: list[str]) -> str:
-        return f"{statistics.geometric_mean(map(speed, programs)):.2f}x" if programs else "-"
-
-    def worst(pick: Callable[..., str], figure: Callable[[str], float], form: str) -> str:
-        program = pick(programs, key=figure)
-        return f"{form.format(figure(program))} ({program})"
-
-    def lead(program: str) -> float:
-        return speed(program, against=results.fastest_peer(program))
-
-    def faults(program: str) -> float:
-        return median(program, "dlpool", "faults")
-
-    def peak(program: str) -> float:
-        return median(program, "dlpool", "peak") / median(program, "stock", "peak")
-
-    def idle(program: str) -> float:
-        return (median(program, "dlpool", "idle") - median(program, "stock", "idle")) / MIB
-
-    rows = [
-        [p, results.fastest_peer(p), f"{lead(p):.2f}x", f"{peak(p):.2f}", f"{idle(p):+.0f}"]
-        for p in programs
+        for name in runs
     ]
-    headers = ["program", "fastest peer", "speed against it", "peak RSS / stock", "idle RSS, MiB"]
-    show("dlpool, program by program", headers, rows)
-
-    large = [program for program in programs if PROGRAMS[program].large]
-    mean_lead = f"{statistics.geometric_mean(map(lead, programs)):.2f}x"
-    rows = [
-        ["Speed against stock, geometric mean of the programs with *", mean(large), "2x"],
-        ["Speed against stock, geometric mean of all", mean(programs), ""],
-        ["Speed against stock, worst", worst(min, speed, "{:.2f}x"), "0.97x"],
-        ["Speed against the fastest peer, geometric mean", mean_lead, "1x"],
-        ["Speed against the fastest peer, worst", worst(min, lead, "{:.2f}x"), "1x"],
-        ["Page faults a warm step, worst", worst(max, faults, "{:,.0f}"), "about 0"],
-        ["Peak RSS against stock, worst", worst(max, peak, "{:.2f}"), "1.10"],
-        ["Idle RSS above stock, worst", worst(max, idle, "{:+.0f} MiB"), "64 MiB"],
-        ["Programs whose results differ", ", ".join(results.differing()) or "none", "none"],
-    ]
-    show("dlpool against its targets", ["figure", "measured", "target"], rows)
+    headers = ["Program", "Page faults a step", "Under stock", "Peak RSS over stock", "Idle RSS"]
+    title = f"Memory. Idle RSS is above stock's, {IDLE_SECONDS} s after the arrays are dropped:"
+    yield Table(title, headers, rows)
+    ours = {name: each["dlpool"] for name, each in faults.items()}
+    yield Target("Page faults in a warm step: about none", "≤", 100, ours, "{:,.0f}")
+    yield Target("Peak RSS over stock", "≤", 1.1, peak, "{:.2f}")
+    yield Target("Idle RSS above stock", "≤", 64, idle, "{:.0f} MiB")
 
 
-def draw(results: Results, path: Path) -> None:
-    import matplotlib.pyplot as plt
+def programs(
+    names: Sequence[str] = tuple(PROGRAMS),
+    peers: Sequence[str] = MALLOCS,
+    rounds: int = 1 if QUICK else ROUNDS,
+) -> Results:
+    need("flax", "matplotlib", "optax", "scipy")
+    pinned = [allocator + ONE_CORE for allocator in OURS_AND_STOCK]
+    runs = measure(names, [*OURS_AND_STOCK, *present(peers), *pinned], rounds)
+    if differing := [name for name in names if differs(runs[name])]:
+        raise RuntimeError(f"the results are not bit-identical: {', '.join(differing)}")
+    yield from speed_results(runs, peers)
+    yield from memory_results(runs)
 
-    # The page shows through, so the colours are of a middle tone that stands out on white or black.
-    ink, blue, grey = "#7d8590", "#2f81f7", "#a5adb8"
-    programs = sorted(results.programs, key=results.speed, reverse=True)
-    peers = [results.speed(program, results.fastest_peer(program)) for program in programs]
-    series = [
-        ("dlpool", [results.speed(program) for program in programs], blue, -0.2),
-        ("fastest other allocator", peers, grey, 0.2),
-    ]
-    # Text stays text, and the ids are fixed: the file is small, and changes only with the figures.
-    plt.rcParams.update(
-        {"svg.fonttype": "none", "svg.hashsalt": "dlpool", "font.size": 10, "text.color": ink}
-    )
-    figure, axes = plt.subplots(figsize=(7, 0.7 + 0.34 * len(programs)), layout="constrained")
-    for label, speeds, colour, shift in series:
-        places = [row + shift for row in range(len(programs))]
-        bars = axes.barh(places, speeds, 0.38, color=colour, label=label)
-        axes.bar_label(bars, fmt="{:.2f}\N{MULTIPLICATION SIGN}", padding=3, fontsize=8)
-    axes.axvline(1, color=ink, linewidth=0.8, linestyle=":", zorder=0)
-    axes.set_title("Speed against the stock allocator, on the CPU", loc="left", fontsize=11)
-    axes.set_yticks(range(len(programs)), [program.replace("_", " ") for program in programs])
-    axes.set_xticks([1], ["stock"])
-    axes.tick_params(length=0, colors=ink)
-    axes.margins(x=0.08, y=0.01)
-    axes.invert_yaxis()
-    axes.spines[:].set_visible(False)
-    axes.legend(loc="lower right", frameon=False)
-    figure.savefig(path, transparent=True, metadata={"Date": None})
+
+def time_numpy() -> Times:
+    statements = ["x + x", "np.zeros(n, 'uint8')[::4096] = 1"]
+    times = {}
+    for n in (4 * KIB, MIB, 64 * MIB):
+        cases = {f"`{statement}`, {size_text(n)}": statement for statement in statements}
+        times |= race(cases, {"np": np, "n": n, "x": np.ones(n // 4, np.float32)})
+    return times
+
+
+def numpy_calls() -> Results:
+    time = partial(in_process, "install:time_numpy")
+    allocators = present([*OURS_AND_STOCK, *MALLOCS])
+    runs = in_turns({name: partial(time, allocator=name) for name in allocators}, 2)
+    rows = {
+        case: {name: min(run[case] for run in each) for name, each in runs.items()}
+        for case in runs["dlpool"][0]
+    }
+    yield versus("Single NumPy calls, with the drop:", "Call", rows, ["stock", *MALLOCS])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=PROGRAMS)
-    parser.add_argument(
-        "--allocators",
-        nargs="+",
-        choices=ALLOCATORS,
-        default=ALLOCATORS,
-        help="stock and dlpool always run",
-    )
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", type=Path, metavar="PATH", help="write a bar chart, as SVG")
+    parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=list(PROGRAMS))
+    parser.add_argument("--peers", nargs="+", choices=MALLOCS, default=MALLOCS)
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=ROUNDS, metavar="N")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    allocators = list(dict.fromkeys(["stock", "dlpool", *args.allocators]))
-    results = measure(list(dict.fromkeys(args.programs)), allocators, args.rounds)
-    show_figures(results)
-    show_targets(results)
-    if args.chart:
-        draw(results, args.chart)
-    if differing := results.differing():
-        sys.exit(f"The results are not bit-identical: {', '.join(differing)}")
+    for result in programs(args.programs, args.peers, args.rounds):
+        if isinstance(result, Table):
+            print(result, end="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,27 +1,27 @@
-"""The CUDA pool beside its peers: warm requests, uploads and downloads, first use and feeding."""
+"""The CUDA pool beside its peers: warm requests, uploads and downloads, first use and feeding.
+
+As a script, it prints the tables, and runs on the stand-in driver too.
+"""
 
 import argparse
 import contextlib
 import importlib
-import json
 import math
 import os
 import statistics
-import subprocess
 import sys
 import time
 import timeit
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from bench import KIB, MIB, show, size_text
+from harness import HERE, KIB, MIB, Skip, Times, in_process, medians, minima, need
+from results import Results, Table, figure_text, size_text, speed, time_text, versus
 
 import dlpool
 
-HERE = Path(__file__).resolve().parent
 STREAMS = ["default", "named"]
 NOT_A_GPU = "This is the stand-in driver. These figures are not a GPU's, and say nothing of one."
 Names = dict[str, Any]
@@ -47,10 +47,9 @@ def load(peers: list[str]) -> Names:
     return names
 
 
-def race(timers: dict[str, timeit.Timer], number: int, rounds: int) -> dict[str, float]:
-    """The median seconds of each statement, over rounds taken in turns after two to warm up."""
-    runs = [{n: t.timeit(number) / number for n, t in timers.items()} for _ in range(rounds + 2)]
-    return {name: statistics.median(run[name] for run in runs[2:]) for name in timers}
+def race(timers: dict[str, timeit.Timer], number: int, rounds: int) -> Times:
+    runs = medians({name: partial(timer.timeit, number) for name, timer in timers.items()}, rounds)
+    return {name: seconds / number for name, seconds in runs.items()}
 
 
 def on_stream(names: Names, kind: str) -> contextlib.ExitStack:
@@ -67,8 +66,8 @@ def on_stream(names: Names, kind: str) -> contextlib.ExitStack:
     return stack
 
 
-def warm_requests(names: Names) -> None:
-    cu, ok, peers, rows = names["cu"], names["ok"], {}, []
+def warm_requests(names: Names) -> Results:
+    cu, ok, peers, rows = names["cu"], names["ok"], {}, {}
     try:
         # The timed calls are not checked, and a failure would be quick.
         with names["gpu"].context():
@@ -88,15 +87,13 @@ def warm_requests(names: Names) -> None:
                 scope = {**names, "pool": dlpool.Pool("cuda"), "n": n, "shape": (n // 64, 16)}
                 statements = {"dlpool": ours, **peers}
                 timers = {name: timeit.Timer(s, globals=scope) for name, s in statements.items()}
-                mine, *theirs = race(timers, 10 if names["gpu"].STAND_IN else 5000, 15).values()
-                cells = [f"{seconds * 1e9:.0f} ({seconds / mine:.1f}x)" for seconds in theirs]
-                rows.append([kind, size_text(n), f"{mine * 1e9:.0f}", *cells])
-    title = "Warm `pool.empty` and drop, in ns (and how many times faster it is)"
-    target = "Target: 4x CuPy and PyTorch, 2x cuMemAllocAsync."
-    show(f"{title}\n{target}", ["Stream", "Size", "dlpool", *peers], rows)
+                number = 10 if names["gpu"].STAND_IN else 5000
+                rows[f"{size_text(n)}, {kind} stream"] = race(timers, number, 15)
+    title = "Warm `pool.empty` and the drop. Target: 4x CuPy and PyTorch, 2x `cuMemAllocAsync`."
+    yield versus(title, "Size", rows, ["cuMemAllocAsync", "cupy.empty", "torch.empty"])
 
 
-def transfers(names: Names, *, upload: bool) -> None:
+def transfers(names: Names, *, upload: bool) -> Results:
     if upload:
         bare, peer = "cuMemcpyHtoDAsync(there, here, n, raw)", "jax.device_put"
         ours = {"pool.asarray": "pool.asarray(data, stream=stream).synchronize()"}
@@ -132,14 +129,13 @@ def transfers(names: Names, *, upload: bool) -> None:
                 seconds = race(timers, 1, 31 if n < 16 * MIB else 7)
                 ok(cu.cuMemFree(scope["there"]))
                 ok(cu.cuMemFreeHost(scope["here"]))
-            best, theirs = seconds.pop("bare"), seconds.pop(peer, None)
-            for name, mine in seconds.items():
-                rival = f"{n / theirs / 1e9:.1f} ({theirs / mine:.2f}x)" if theirs else "left out"
-                share = f"{n / best / 1e9:.1f} ({best / mine:.0%})"
-                rows.append([size_text(n), name, kind, f"{n / mine / 1e9:.1f}", rival, share])
-    title = f"{'Upload' if upload else 'Download'} to completion, in GB/s (and dlpool's ratio)"
-    target = f"Target: 2x {peer} on pageable memory, or 90% of a bare pinned copy."
-    show(f"{title}\n{target}", ["Size", "Call", "Stream", "dlpool", peer, "Bare copy"], rows)
+            for name in [name for name in seconds if name not in ("bare", peer)]:
+                ratios = [figure_text(speed(seconds, other, of=name)) for other in (peer, "bare")]
+                rows.append([size_text(n), name, kind, f"{n / seconds[name] / 1e9:.1f}", *ratios])
+    title = f"{'Upload' if upload else 'Download'} to completion."
+    target = f"Target: 2x `{peer}` on pageable memory, or 0.9x a bare pinned copy."
+    headers = ["Size", "Call", "Stream", "dlpool, GB/s", peer, "Bare copy"]
+    yield Table(f"{title} {target}", headers, rows, labels=3)
 
 
 def time_first_use(library: str, cases: list[tuple[str, int, int]]) -> list[float]:
@@ -166,29 +162,55 @@ def time_first_use(library: str, cases: list[tuple[str, int, int]]) -> list[floa
     return [statistics.median(once(*case) for _ in range(3)) for case in cases]
 
 
-def first_use(names: Names) -> None:
+def first_use(names: Names) -> Results:
     total = 160 * MIB if names["gpu"].STAND_IN else 10 << 30
     dlpool.get_pool("cuda").collect()
     if names["gpu"].free_bytes() < 1.2 * total:
-        return print(f"\nFirst use is left out: it needs {size_text(total)} of free memory.")
+        yield f"First use is left out: it needs {size_text(total)} of free memory."
+        return
     cases = [(kind, count, total // count) for kind in STREAMS for count in (1, 160)]
-    columns = []
-    for library in ["dlpool", "torch"] if "torch" in names else ["dlpool"]:
-        command = [sys.executable, __file__, "--child", json.dumps([library, cases])]
-        columns.append(json.loads(subprocess.check_output(command).splitlines()[-1]))
-    rows = []
-    for (kind, count, n), mine, *theirs in zip(cases, *columns, strict=True):
-        rival = f"{theirs[0] * 1e3:.0f} ({theirs[0] / mine:.2f}x)" if theirs else "left out"
-        rows.append([kind, f"{count} of {size_text(n)}", f"{mine * 1e3:.0f}", rival])
-    title = f"First use of {size_text(total)}, in ms (and how many times faster it is)"
+    libraries = ["dlpool", "torch"] if "torch" in names else ["dlpool"]
+    columns = {name: in_process("on_gpu:time_first_use", name, cases) for name in libraries}
+    rows = {
+        f"{count} of {size_text(n)}, {kind} stream": {name: columns[name][at] for name in columns}
+        for at, (kind, count, n) in enumerate(cases)
+    }
     target = "Target: no slower than PyTorch's expandable segments."
-    show(f"{title}\n{target}", ["Stream", "Blocks", "dlpool", "PyTorch"], rows)
+    yield versus(f"First use of {size_text(total)}. {target}", "Blocks", rows, ["torch"])
 
 
-def feed(names: Names) -> None:
+def time_step(library: str, n: int) -> float:
+    """Three operations, one by one, on whichever allocator this process has."""
+    names = load([library])
+    numpy = names["jax"].numpy if library == "jax" else names["cupy"]
+    x = numpy.ones(n // 4, "float32")
+
+    def steps() -> None:
+        for _ in range(10):
+            y = numpy.tanh(x * x + 1)
+        y.block_until_ready() if library == "jax" else y.device.synchronize()
+
+    return race({library: timeit.Timer(steps)}, 1, 15)[library] / 10
+
+
+def served(names: Names) -> Results:
+    rows, time = {}, partial(in_process, "on_gpu:time_step")
+    for library in ("jax", "cupy"):
+        if library not in names:
+            yield f"`install({library!r})` is left out: {library} cannot run on this device."
+            continue
+        for n in [4 * KIB, MIB if names["gpu"].STAND_IN else 256 * MIB]:
+            ways = {name: partial(time, library, n, allocator=name) for name in ("dlpool", "stock")}
+            rows[f"{library}, {size_text(n)}"] = minima(ways, 2)
+    if rows:
+        yield versus("A step of three operations under `dlpool run`.", "Arrays", rows, ["stock"])
+
+
+def feed(names: Names) -> Results:
     """The share of time that a step waits: how much longer it takes than on a resident batch."""
     if "jax" not in names:
-        return print("\nFeeding is left out: it needs JAX.")
+        yield "Feeding is left out: it needs JAX."
+        return
     jax, device, stand_in = names["jax"], names["device"], names["gpu"].STAND_IN
     side, count, rows = 128 if stand_in else 2048, 4 if stand_in else 60, []
 
@@ -199,9 +221,9 @@ def feed(names: Names) -> None:
             weights = jax.numpy.tanh(weights @ weights)
         return weights
 
-    def seconds(batches: Iterable[Any], products: int) -> float:
+    def seconds(batches: Callable[[], Iterable[Any]], products: int) -> float:
         weights, start = jax.device_put(np.ones((side, side), np.float32), device), 0.0
-        for index, batch in enumerate(batches):
+        for index, batch in enumerate(batches()):
             weights = step(weights, batch, products)
             if index == count // 4:
                 weights.block_until_ready()
@@ -215,43 +237,56 @@ def feed(names: Names) -> None:
         # The step is made to take about twice as long as an upload, so that the link has room.
         upload = timeit.Timer(lambda d=data: dlpool.device_put(d, device).block_until_ready())
         wanted = 2 * min(upload.repeat(5, 1))
-        products = 1 if stand_in else math.ceil(8 * wanted / seconds(resident, 8))
-        ways = [
-            partial(iter, resident),
-            partial(dlpool.prefetch, [data] * count, device),
-            partial(map, partial(jax.device_put, device=device), [data] * count),
-        ]
-        runs = [[seconds(way(), products) for way in ways] for _ in range(4)]
-        alone, *fed = np.median(runs[1:], axis=0)
-        rows.append([size_text(n), f"{alone * 1e3:.2f}", *(f"{1 - alone / s:.1%}" for s in fed)])
-    title = "The share of the time that a step waits for input\nTarget: under 5%."
-    show(title, ["Batch", "Step, ms", "dlpool.prefetch", "jax.device_put"], rows)
+        products = 1 if stand_in else math.ceil(8 * wanted / seconds(partial(iter, resident), 8))
+        ways = {
+            "resident": partial(iter, resident),
+            "dlpool": partial(dlpool.prefetch, [data] * count, device),
+            "jax": partial(map, partial(jax.device_put, device=device), [data] * count),
+        }
+        timers = {name: partial(seconds, way, products) for name, way in ways.items()}
+        alone, *fed = medians(timers, 3).values()
+        rows.append([size_text(n), time_text(alone), *(f"{1 - alone / s:.1%}" for s in fed)])
+    title = "The share of the time that a step waits for input. Target: under 5%."
+    yield Table(title, ["Batch", "A step", "dlpool.prefetch", "jax.device_put"], rows)
 
 
-def main() -> None:
-    cases = {
-        "warm": warm_requests,
-        "upload": lambda names: transfers(names, upload=True),
-        "download": lambda names: transfers(names, upload=False),
-        "first-use": first_use,
-        "feed": feed,
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=cases, action="append")
-    parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.child:
-        return print(json.dumps(time_first_use(*options.child)))
+CASES = {
+    "warm": warm_requests,
+    "upload": partial(transfers, upload=True),
+    "download": partial(transfers, upload=False),
+    "first-use": first_use,
+    "install": served,
+    "feed": feed,
+}
+
+
+def run(cases: Iterable[str]) -> Results:
     names = load(["jax", "cupy", "torch"])
     gpu, cu, ok = names["gpu"], names["cu"], names["ok"]
     if gpu.COUNT == 0:
-        return print("Skipped: there is no GPU.")
+        yield "Skipped: there is no GPU."
+        return
     model = ok(cu.cuDeviceGetName(100, 0)).split(b"\0")[0].decode()
-    hardware = NOT_A_GPU if gpu.STAND_IN else f"{model}, CUDA {ok(cu.cuDriverGetVersion())}."
-    print(hardware)
-    for case in options.only or cases:
-        cases[case](names)
-    print(f"\n{hardware}")
+    for case in cases:
+        yield from CASES[case](names)
+        yield NOT_A_GPU if gpu.STAND_IN else f"*On {model}, CUDA {ok(cu.cuDriverGetVersion())}.*"
+
+
+def section() -> Results:
+    """The page takes no figure from the stand-in."""
+    if not any(row.backend == "cuda" for row in dlpool.devices()):
+        raise Skip("it needs a GPU")
+    need("pytest", "cuda")
+    if load([])["gpu"].STAND_IN:
+        raise Skip("it needs a GPU, and this is the stand-in driver")
+    yield from run(CASES)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=CASES, action="append")
+    for result in run(parser.parse_args().only or CASES):
+        print(result, end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,50 +1,42 @@
-"""A warm allocation and drop on OpenCL, beside pyopencl's MemoryPool."""
+"""Calls on OpenCL, beside pyopencl with its own MemoryPool."""
 
+import jax
 import numpy as np
 import pyopencl as cl
-import pyopencl.array as cl_array
-from bench import KIB, MIB, race, show, size_text
+from harness import KIB, MIB, Skip, race_pairs
+from pyopencl import array
 from pyopencl.tools import ImmediateAllocator, MemoryPool
+from results import Results, Target, pairs, size_text, speed
 
 import dlpool
 
-SIZES = [256, 64 * KIB, MIB, 40 * MIB]
-CASES = {
-    "`pool.alloc(n)`": ["ours.alloc(n)", "theirs.allocate(n)"],
-    "`pool(n)`, a pyopencl buffer": ["ours(n)", "theirs(n)"],
-    "An empty array with `allocator=`": [
-        f"cl_array.empty(queue, n, np.uint8, allocator={name})" for name in ("ours", "theirs")
-    ],
+ALLOC = "pool.alloc(n)"
+# A call, and its peer.
+CALLS = {
+    ALLOC: "peer.allocate(n)",
+    "pool(n)": "peer(n)",
+    "array.empty(queue, n, 'u1', allocator=pool)": "array.empty(queue, n, 'u1', allocator=peer)",
+    "(ours + 1).finish()": "(theirs + 1).finish()",
+    "pool.asarray(x)": "array.to_device(queue, x, allocator=peer)",
+    "buf.numpy()": "theirs.get()",
+    "buf.to_jax().block_until_ready()": "jax.device_put(theirs.get()).block_until_ready()",
 }
 
 
-def main() -> None:
-    queue = cl.CommandQueue(cl.create_some_context(interactive=False))
-    pools = {"ours": dlpool.Pool(queue), "theirs": MemoryPool(ImmediateAllocator(queue))}
-    names = {**pools, "queue": queue, "cl_array": cl_array, "np": np}
-    rows = []
-
-    def add_row(case: str, n: int, mine: float, theirs: float) -> None:
-        rows.append([case, size_text(n), f"{mine:,.0f}", f"{theirs:,.0f} ({theirs / mine:.2f}x)"])
-
-    for case, statements in CASES.items():
-        for n in SIZES:
-            add_row(case, n, *race(statements, {**names, "n": n}))
-    for n in SIZES[:3]:
-        arrays = {
-            k: cl_array.zeros(queue, n // 4, np.float32, allocator=v) for k, v in pools.items()
-        }
-        for array in arrays.values():
-            (array + 1).finish()  # This builds the kernel.
-        add_row(
-            "`x + 1`, finished", n, *race([f"({name} + 1).finish()" for name in arrays], arrays)
-        )
-    show(
-        f"On {queue.device.name}, with the drop, in ns (and how many times faster dlpool is)",
-        ["Call", "Size", "dlpool", "pyopencl.tools.MemoryPool"],
-        rows,
-    )
-
-
-if __name__ == "__main__":
-    main()
+def calls() -> Results:
+    try:
+        queue = cl.CommandQueue(cl.create_some_context(interactive=False))
+    except cl.Error as error:
+        raise Skip(f"it needs an OpenCL device ({error})") from None
+    pool, peer = dlpool.Pool(queue), MemoryPool(ImmediateAllocator(queue))
+    columns = {}
+    for n in (4 * KIB, MIB, 40 * MIB):
+        x = np.ones(n // 4, np.float32)
+        ours, theirs = (array.to_device(queue, x, allocator=each) for each in (pool, peer))
+        names = {"array": array, "jax": jax, "queue": queue, "pool": pool, "peer": peer, "n": n}
+        names |= {"x": x, "ours": ours, "theirs": theirs, "buf": pool.asarray(x)}
+        columns[size_text(n)] = race_pairs(CALLS, names)
+    kind = "the CPU" if queue.device.type & cl.device_type.CPU else f"a GPU, {queue.device.name}"
+    yield pairs(f"On {queue.device.platform.name}, whose device is {kind}:", CALLS, columns)
+    figures = {size: speed(column[ALLOC], "peer") for size, column in columns.items()}
+    yield Target("`pool.alloc`, against pyopencl's `MemoryPool`", "≥", 1, figures)

@@ -1,18 +1,13 @@
 """Input pipelines on the CPU, beside their peers: a thread, worker processes, and small batches.
 
 The step reads one value in each sample, so that the time is that of feeding and not of computing.
-PyTorch is left out if it is not installed.
 """
 
-import argparse
-import importlib.util
 import itertools
 import multiprocessing
 import queue
-import statistics
 import threading
 import time
-import timeit
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
@@ -20,20 +15,34 @@ from typing import Any
 
 import jax
 import numpy as np
-from bench import KIB, MIB, show, size_text
+from harness import KIB, MIB, Skip, Times, in_process, in_turns, is_installed, medians, seconds
+from memory import copy_on_all_cores, resident, unaligned
 from numpy.typing import NDArray
+from results import (
+    MISSING,
+    Results,
+    Table,
+    Target,
+    figure_text,
+    size_text,
+    speed,
+    speeds,
+    time_text,
+    versus,
+)
 
 import dlpool
 
-SAMPLE_BYTES = 160 * KIB
+SAMPLES, SAMPLE_BYTES = 1200, 160 * KIB
 WORKERS = 2
+IN_THREAD, BARE = "`np.stack` and `jax.device_put` in a thread", "A bare copy"
 Sample = dict[str, NDArray[Any]]
 Pipeline = Callable[["Samples", int], Iterable[Any]]
 
 
 @cache
 def images() -> NDArray[np.float32]:
-    return np.random.default_rng(0).random((1200, SAMPLE_BYTES // 4), np.float32)
+    return np.random.default_rng(0).random((SAMPLES, SAMPLE_BYTES // 4), np.float32)
 
 
 class Samples:
@@ -103,103 +112,107 @@ def with_processes(samples: Samples, size: int) -> Iterator[Any]:
     return (queues[index % WORKERS].get() for index in range(len(samples) // size))
 
 
-def race(pipelines: dict[str, Pipeline], mib: int, rounds: int) -> dict[str, float]:
-    """Milliseconds a batch, the median of seven spans a round. Start-up does not count, and
-    nor does the odd span in which a pool grows because a queue is fuller than ever before."""
-    size, warm_up, span = mib * MIB // SAMPLE_BYTES, max(24, 300 // mib), 2 * max(3, 150 // mib)
-    times: dict[str, list[float]] = {name: [] for name in pipelines}
+def bare_copy(size: int) -> float:
+    """The physical limit: seconds to copy a batch from the data set into resident memory."""
+    target = resident((size, images().shape[1]))
+    sources = itertools.cycle(images()[at : at + size] for at in range(0, SAMPLES - size, size))
+    return medians({BARE: lambda: seconds(copy_on_all_cores, target, next(sources))}, 31)[BARE]
+
+
+def race(pipelines: dict[str, Pipeline], mib: int, rounds: int) -> tuple[Times, Times]:
+    """Seconds a batch, warm and cold. Warm is the median of five spans a round, which leaves out
+    the odd one in which a pool grows. Cold is the mean of the warm-up, after the first batch."""
+    size, warm_up, span = mib * MIB // SAMPLE_BYTES, max(24, 300 // mib), 2 * max(2, 150 // mib)
     totals = set()
-    for _, (name, pipeline) in itertools.product(range(rounds), pipelines.items()):
+
+    def run(pipeline: Pipeline) -> tuple[NDArray[np.float64], float]:
+        dlpool.get_pool("host").collect()
         stamps, total = [], 0
         # Batches are left over, since the last ones have been made before they are asked for.
-        for batch in pipeline(Samples(size * (warm_up + 7 * span + 8)), size):
+        for batch in pipeline(Samples(size * (warm_up + 5 * span + 8)), size):
             total += int(step(batch))
             stamps.append(time.perf_counter())
-        times[name] += list(np.diff(stamps[warm_up::span][:8]) * 1e3 / span)
         totals.add(total)
+        return np.diff(stamps[warm_up::span][:6]) / span, (stamps[warm_up] - stamps[0]) / warm_up
+
+    images()
+    runs = in_turns({name: partial(run, pipeline) for name, pipeline in pipelines.items()}, rounds)
     assert len(totals) == 1, "the pipelines disagree"
-    return {name: statistics.median(each) for name, each in times.items()}
+    warm = {name: float(np.median([spans for spans, _ in each])) for name, each in runs.items()}
+    cold = {name: min(first for _, first in each) for name, each in runs.items()}
+    return warm | {BARE: bare_copy(size)}, cold
 
 
-def collate(rounds: int) -> None:
+def time_collating(mib: int) -> tuple[Times, Times]:
     pipelines: dict[str, Pipeline] = {
         "dlpool": lambda *a: dlpool.prefetch(map(dlpool.stack, lists(*a))),
-        "peer": lambda *a: in_thread(map(numpy_stack, lists(*a))),
+        IN_THREAD: lambda *a: in_thread(map(numpy_stack, lists(*a))),
     }
-    rows = []
-    for mib in (40, 80, 150):
-        ours, theirs = race(pipelines, mib, rounds).values()
-        rows.append([f"{mib} MiB", f"{ours:.2f}", f"{theirs:.2f} ({theirs / ours:.1f}x)"])
-    title = "Collate and feed, in ms a batch (and how many times faster dlpool is). Target: 4x."
-    show(title, ["Batch", "stack + prefetch", "np.stack + jax.device_put in a thread"], rows)
+    return race(pipelines, mib, 2)
 
 
-def workers(rounds: int) -> None:
-    loaders: dict[str, Any] = {"Grain": with_grain}
-    if importlib.util.find_spec("torch"):
-        loaders["DataLoader"] = with_torch
-    else:
-        print("\nPyTorch is left out: it is not installed.")
-
-    def ours(loader: Any, *arguments: Any) -> Iterable[Any]:
-        return dlpool.prefetch(loader(*arguments, dlpool.stack))
-
-    pipelines: dict[str, Pipeline] = {}
-    for name, loader in loaders.items():
-        pipelines[name] = lambda *a, loader=loader: in_thread(loader(*a))
-        pipelines[f"{name} + dlpool"] = partial(ours, loader)
-    pipelines["Queue + dlpool"] = lambda *a: dlpool.prefetch(with_processes(*a))
-    rows = []
-    for mib in (5, 40, 150):
-        times = race(pipelines, mib, rounds)
-        best = min(times[name] for name in loaders)
-        ratios = {
-            name: f" ({best / ms:.1f}x)" * (name not in loaders) for name, ms in times.items()
-        }
-        rows.append([f"{mib} MiB", *(f"{ms:.2f}{ratios[name]}" for name, ms in times.items())])
-    title = f"From {WORKERS} worker processes, in ms a batch (and against the faster peer)"
-    show(f"{title}. Target: 6x.", ["Batch", *pipelines], rows)
+def collating() -> Results:
+    runs = {f"{mib} MiB": time_collating(mib) for mib in (40, 80, 150)}
+    rows = {label: warm for label, (warm, _) in runs.items()}
+    target = Target("Against `np.stack` in a thread", "≥", 4, speeds(rows, IN_THREAD))
+    rows["40 MiB, one core"], _ = in_process("pipeline:time_collating", 40, one_core=True)
+    rows |= {f"{label}, cold": cold | {BARE: warm[BARE]} for label, (warm, cold) in runs.items()}
+    yield versus("A batch through `stack` and `prefetch`:", "Batch", rows, [IN_THREAD, BARE])
+    yield target
 
 
-def small(rounds: int) -> None:
-    def array(nbytes: int) -> NDArray[np.float32]:
-        """As `malloc` mostly places one. JAX does not copy one that is aligned to 64 bytes."""
-        memory = np.ones(nbytes // 4 + 16, np.float32)
-        return memory[(16 - memory.ctypes.data) % 64 // 4 :][: nbytes // 4]
+def workers() -> Results:
+    warnings.filterwarnings("ignore", ".*fork")  # DataLoader's workers never use JAX.
+    loaders = {"Grain": ("grain", with_grain), "`DataLoader`": ("torch", with_torch)}
+    ours = [*(f"{name} with `stack`" for name in loaders), "A queue with `stack`"]
+    pipelines: dict[str, Pipeline] = {ours[-1]: lambda *a: dlpool.prefetch(with_processes(*a))}
+    for name, (module, load) in loaders.items():
+        if is_installed(module):
+            pipelines[name] = lambda *a, load=load: in_thread(load(*a))
+            pipelines[f"{name} with `stack`"] = lambda *a, load=load: dlpool.prefetch(
+                load(*a, dlpool.stack)
+            )
+    if not (peers := [name for name in loaders if name in pipelines]):
+        raise Skip("it needs grain or torch")
+    runs = {f"{mib} MiB": race(pipelines, mib, 2) for mib in (5, 40, 150)}
+    rows = {label: warm for label, (warm, _) in runs.items()}
+    figures = {
+        f"{way}, {label}": speed(rows[label], *loaders, of=way) for label in rows for way in ours
+    }
+    rows |= {f"{label}, cold": cold | {BARE: warm[BARE]} for label, (warm, cold) in runs.items()}
+    cells = [
+        [
+            label,
+            *(time_text(times[name]) if name in times else MISSING for name in loaders),
+            *(figure_text(speed(times, *peers, of=way)) for way in [*ours, BARE]),
+        ]
+        for label, times in rows.items()
+    ]
+    title = f"A batch from {WORKERS} worker processes. Here each speed is against the faster peer:"
+    yield Table(title, ["Batch", *loaders, *ours, BARE], cells)
+    yield Target("Against the faster of Grain and `DataLoader`", "≥", 6, figures)
 
-    def loop(feed: Callable[[Iterable[Any]], Iterable[Any]], tree: Any, count: int) -> None:
+
+def small_batches() -> Results:
+    def time_each(feed: Callable[[Iterable[Any]], Iterable[Any]], tree: Any) -> float:
+        count, start = 20 if isinstance(tree, dict) else 200, time.perf_counter()
         for batch in feed(itertools.repeat(tree, count)):
             jax.block_until_ready(batch)
+        return (time.perf_counter() - start) / count
 
-    cases = {size_text(n): array(n) for n in (4 * KIB, 64 * KIB, 512 * KIB, MIB, 5 * MIB)}
-    cases["200 leaves of 1 KiB"] = {f"leaf{index}": array(KIB) for index in range(200)}
-    feeds = [partial(map, dlpool.device_put), partial(map, jax.device_put)]
-    feeds += [dlpool.prefetch, in_thread]
-    rows = []
-    for name, tree in cases.items():
-        count = 20 if isinstance(tree, dict) else 200
-        timers = [timeit.Timer(partial(loop, feed, tree, count), "gc.enable()") for feed in feeds]
-        runs = [[timer.timeit(1) / count for timer in timers] for _ in range(15 * rounds + 1)]
-        rows.append([name])
-        for ours, theirs in np.median(runs[1:], axis=0).reshape(2, 2) * 1e6:
-            rows[-1] += [f"{ours:.0f}", f"{theirs:.0f} ({theirs / ours:.2f}x)"]
-    title = "Small batches, in µs each (and how many times faster dlpool is). Target: 1x."
-    headers = ["Batch", "device_put", "jax.device_put", "prefetch", "jax.device_put in a thread"]
-    show(title, headers, rows)
-
-
-def main() -> None:
-    cases = {"collate": collate, "workers": workers, "small": small}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=cases, action="append")
-    parser.add_argument("--rounds", type=int, default=1)
-    options = parser.parse_args()
-    jax.config.update("jax_platforms", "cpu")
-    warnings.filterwarnings("ignore", ".*fork")  # DataLoader's workers never use JAX.
-    images()
-    for case in options.only or cases:
-        cases[case](options.rounds)
-
-
-if __name__ == "__main__":
-    main()
+    trees: dict[str, Any] = {size_text(n): unaligned(n) for n in (4 * KIB, 64 * KIB, MIB, 5 * MIB)}
+    trees["200 leaves of 1 KiB"] = {f"leaf{index}": unaligned(KIB) for index in range(200)}
+    plain, threaded = "`jax.device_put`", "`jax.device_put` in a thread"
+    calls = {
+        "`device_put`": {"dlpool": partial(map, dlpool.device_put)},
+        "`prefetch`": {"dlpool": dlpool.prefetch, threaded: in_thread},
+    }
+    for call, feeds in calls.items():
+        feeds[plain] = partial(map, jax.device_put)
+        rows = {
+            label: medians({name: partial(time_each, f, tree) for name, f in feeds.items()}, 15)
+            for label, tree in trees.items()
+        }
+        peer, *_ = peers = list(feeds)[1:]
+        yield versus(f"A small batch through {call}:", "Batch", rows, peers)
+        yield Target(f"{call}, against {peer}", "≥", 1, speeds(rows, peer))

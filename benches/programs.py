@@ -11,8 +11,9 @@ import json
 import re
 import resource
 import statistics
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -200,9 +201,17 @@ def status_bytes(field: str) -> int:
     return int(kib) << 10
 
 
-def measure(program: Program) -> dict[str, Any]:
+def when_told() -> Iterator[int]:
+    """Each line of standard input asks for a number of steps. An empty line out says "ready"."""
+    print(flush=True)
+    for line in sys.stdin:
+        yield from range(int(line))
+        print(flush=True)
+
+
+def measure(program: Program, pace: Iterable[int]) -> dict[str, Any]:
     steps, seconds, faults = program.run(), [], []
-    for _ in range(WARM_UP_STEPS + program.steps):
+    for _ in pace:
         before, start = resource.getrusage(resource.RUSAGE_SELF).ru_minflt, time.perf_counter()
         results = jax.block_until_ready(next(steps))
         seconds.append(time.perf_counter() - start)
@@ -214,6 +223,7 @@ def measure(program: Program) -> dict[str, Any]:
         digest.update(leaf.data)
     return {
         "ms": 1e3 * statistics.median(seconds[WARM_UP_STEPS:]),
+        "seconds": seconds,
         "faults": statistics.median(faults[WARM_UP_STEPS:]),
         "peak": peak,
         "digest": digest.hexdigest(),
@@ -224,8 +234,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=PROGRAMS)
     parser.add_argument("--idle", type=float, help="then wait so many seconds, and print the RSS")
+    parser.add_argument("--turns", action="store_true", help=when_told.__doc__)
     args = parser.parse_args()
-    figures = measure(PROGRAMS[args.name])
+    program = PROGRAMS[args.name]
+    figures = measure(program, when_told() if args.turns else range(WARM_UP_STEPS + program.steps))
     gc.collect()
     print(json.dumps(figures), flush=True)
     if args.idle:

@@ -1,25 +1,24 @@
-"""What `dlpool.record` costs the programs of `programs.py`, under `install()`.
-
-Spans with and without a recording take turns in one process, which cancels the machine's drift.
-"""
+"""What `dlpool.record` costs the programs of `programs.py`, under `install()`."""
 
 import statistics
 import tempfile
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import jax
-from bench import show
+from harness import in_turns, need
 from programs import PROGRAMS, WARM_UP_STEPS, Steps
+from results import Results, Table, Target, time_text
 
 import dlpool
 
-PAIRS = 12
+PAIRS = 15
 SPAN_SECONDS = 0.25
 
 
-def span(steps: Steps, count: int, trace: Path | None) -> float:
+def span(steps: Steps, count: int, trace: Path | None = None) -> float:
     """Seconds a step. The recording's start and end are part of it."""
     start = time.perf_counter()
     with nullcontext() if trace is None else dlpool.record(trace):
@@ -28,22 +27,18 @@ def span(steps: Steps, count: int, trace: Path | None) -> float:
     return (time.perf_counter() - start) / count
 
 
-def main() -> None:
-    jax.config.update("jax_platforms", "cpu")
+def cost() -> Results:
+    need("flax", "optax", "scipy")
     dlpool.install()
-    rows, costs = [], []
+    rows, costs = [], {}
     with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder, "trace.csv.gz")
         for name, program in PROGRAMS.items():
             steps = program.run()
-            span(steps, WARM_UP_STEPS + program.steps, None)
-            count = max(1, round(SPAN_SECONDS / span(steps, 2, None)))
-            pairs = [(span(steps, count, None), span(steps, count, trace)) for _ in range(PAIRS)]
-            costs.append(statistics.median(on / off for off, on in pairs))
-            rows.append([name, f"{1e3 * min(pairs)[0]:.1f}", f"{costs[-1] - 1:+.1%}"])
-    rows.append(["Geometric mean", "", f"{statistics.geometric_mean(costs) - 1:+.1%}"])
-    show("The cost of recording", ["Program", "ms a step, off", "With a recording"], rows)
-
-
-if __name__ == "__main__":
-    main()
+            span(steps, WARM_UP_STEPS)
+            plain = partial(span, steps, max(1, round(SPAN_SECONDS / span(steps, 2))))
+            recorded = partial(plain, Path(folder, "trace.csv.gz"))
+            off, on = in_turns({"off": plain, "on": recorded}, PAIRS).values()
+            costs[name] = statistics.median(b / a for a, b in zip(off, on, strict=True)) - 1
+            rows.append([f"`{name}`", time_text(statistics.median(off)), f"{costs[name]:+.1%}"])
+    yield Table("The cost of a recording:", ["Program", "A step without", "With"], rows)
+    yield Target("The cost of a recording, each program", "≤", 0.05, costs, "{:.1%}")
