@@ -213,6 +213,7 @@ def small_batches() -> Results:
             label: medians({name: partial(time_each, f, tree) for name, f in feeds.items()}, 15)
             for label, tree in trees.items()
         }
-        peer, *_ = peers = list(feeds)[1:]
+        peers = list(feeds)[1:]
         yield versus(f"A small batch through {call}:", "Batch", rows, peers)
-        yield Target(f"{call}, against {peer}", "≥", 1, speeds(rows, peer))
+        for peer in peers:
+            yield Target(f"{call}, against {peer}", "≥", 1, speeds(rows, peer))
