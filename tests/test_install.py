@@ -291,6 +291,21 @@ def test_zeroed_numpy_arrays_are_zero_and_large_ones_stay_lazy():
     assert run(script) == "True True"
 
 
+def test_zeros_keep_the_pages_of_a_filled_array_and_give_up_those_of_a_sparse_one():
+    script = """
+        import numpy as np
+        dlpool.install("numpy")
+        np.ones(200 * MIB, np.uint8)
+        before = resident_bytes()
+        for _ in range(2):
+            zeros = np.zeros(200 * MIB, np.uint8)
+            print(round((before - resident_bytes()) / MIB, -2) or 0.0, zeros.any())
+            zeros[5000] = 1
+            del zeros
+    """
+    assert run(script).split() == ["0.0", "False", "200.0", "False"]
+
+
 def test_it_survives_threads_fork_and_an_exit_in_the_middle_of_work():
     script = """
         dlpool.install()

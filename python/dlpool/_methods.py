@@ -68,7 +68,6 @@ def _extend(cls: type, **members: Callable[..., Any] | property) -> None:
 
 _extend(
     Pool,
-    __call__=_opencl.allocate,
     __repr__=_describe_pool,
     context=property(_opencl.context),
     objects=_blocks.objects,

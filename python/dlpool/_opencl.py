@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from dlpool._core import Buffer, Pool, opencl_alloc, opencl_buffer, opencl_queue
+from dlpool._core import Buffer, Pool, opencl_buffer, opencl_queue
 
 if TYPE_CHECKING:
     import pyopencl
@@ -34,14 +34,6 @@ def queue(self: Pool) -> pyopencl.CommandQueue:
 def context(self: Pool) -> pyopencl.Context:
     """The pyopencl context that the pool's memory belongs to."""
     return queue(self).context
-
-
-def allocate(self: Pool, nbytes: int) -> pyopencl.Buffer | None:
-    """Returns a block as a `pyopencl.Buffer`, or None for no bytes: a pool is an `allocator=`.
-
-    The block is reused once that is gone and the commands that use it have finished, on any queue.
-    """
-    return opencl_alloc(self, nbytes)
 
 
 def to_pyopencl(self: Buffer, queue: pyopencl.CommandQueue | None = None) -> pyopencl.array.Array:

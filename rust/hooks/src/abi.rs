@@ -11,7 +11,7 @@ use dlpool_core::{Allocation, Client, Error, Hold, Label, Obstacle, PAGE, Pool, 
 
 use crate::clients;
 
-/// From this size on, `calloc` leaves recycled pages to be zeroed on first use, as glibc's does.
+/// From this size on, `calloc` may leave recycled pages to be zeroed on first use, as glibc's does.
 const LAZY_ZEROS: usize = 32 << 20;
 
 #[inline]

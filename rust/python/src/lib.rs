@@ -42,7 +42,7 @@ mod _core {
             advise_scratch, check_xla_cpu, redirect_xla_cuda, serve_numpy, serve_xla, xla_has_asked,
         },
         inspect::{add_site, forgotten_locks, list_blocks, reset},
-        opencl::{Mapped, opencl_alloc, opencl_buffer, opencl_queue},
+        opencl::{Mapped, opencl_buffer, opencl_queue},
         pool::Pool,
         pool::shared::{asarray, empty, get_pool, limit_new_pools, pool_table, pools, zeros},
         record::Recording,

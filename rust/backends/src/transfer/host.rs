@@ -1,6 +1,7 @@
 //! Copies and fills of host memory, on several threads where that pays.
 
-use std::ptr;
+use std::ops::Range;
+use std::{ptr, slice};
 
 use dlpool_core::PAGE;
 
@@ -9,7 +10,28 @@ use super::in_parts;
 /// One core clears this much, which fits in its caches, sooner than another starts to help.
 const QUICK_FILL: usize = 32 << 20;
 
-/// Sets bytes to zero. With `lazy`, whole pages go to the system, which zeroes them on first use.
+/// Whether a sample of these whole pages shows data in each. Clearing those takes no memory, and
+/// half the time that the system would. Pages that are absent or zero were used sparsely, or not at all.
+///
+/// # Safety
+/// The pages must be valid for reading.
+unsafe fn look_filled(pages: Range<usize>) -> bool {
+    const SAMPLES: usize = 16;
+    const SAMPLE_BYTES: usize = 4096;
+    let step = (pages.len() / SAMPLES).next_multiple_of(PAGE);
+    pages.step_by(step).all(|addr| {
+        let mut flags = 0;
+        // SAFETY: the bytes lie in the pages, and in one page of the system, which has one flag.
+        unsafe {
+            libc::mincore(addr as *mut _, SAMPLE_BYTES, &mut flags) == 0
+                && flags & 1 != 0
+                && slice::from_raw_parts(addr as *const u8, SAMPLE_BYTES) != [0; SAMPLE_BYTES]
+        }
+    })
+}
+
+/// Sets bytes to zero. With `lazy`, whole pages that were hardly used go to the system, which zeroes
+/// them on first use.
 ///
 /// # Safety
 /// The bytes must be valid for writing and, with `lazy`, be private anonymous memory.
@@ -19,6 +41,7 @@ pub unsafe fn clear(addr: usize, size: usize, lazy: bool) {
     unsafe {
         if lazy
             && first < end
+            && !look_filled(first..end)
             && libc::madvise(first as *mut _, end - first, libc::MADV_DONTNEED) == 0
         {
             clear(addr, first - addr, false);

@@ -14,7 +14,8 @@ use crate::buffer::Buffer;
 use crate::cached::{Cached, intern};
 use crate::errors::OrRaise;
 use crate::export::Lease;
-use crate::pool::Pool;
+use crate::layout::Layout;
+use crate::pool::{Keywords, Pool};
 
 /// Lives as long as a `cl_mem` of a block does.
 struct Loan {
@@ -48,16 +49,14 @@ impl Drop for Sentinel {
     }
 }
 
-/// A new block as a `pyopencl.Buffer`; `None` for no bytes.
-#[pyfunction]
-pub fn opencl_alloc<'py>(
-    pool: &Bound<'py, Pool>,
-    nbytes: Arg<'_, 'py>,
-) -> PyResult<Option<Bound<'py, PyAny>>> {
-    let py = pool.py();
-    lender(pool.get())?;
-    let buffer = pool.call_method1(intern!(py, "alloc"), (nbytes,))?;
-    opencl_buffer(py, buffer.cast::<Buffer>()?.get(), None)
+#[pymethods]
+impl Pool {
+    /// Makes a pool a pyopencl `allocator=`.
+    fn __call__<'py>(slf: &Bound<'py, Self>, nbytes: Arg) -> PyResult<Option<Bound<'py, PyAny>>> {
+        lender(slf.get())?;
+        let layout = Layout::bytes(args::size("nbytes", nbytes)?);
+        opencl_buffer(slf.py(), Self::new_buffer(slf, layout, Keywords::default())?.get(), None)
+    }
 }
 
 /// A `pyopencl.Buffer` that keeps a buffer's block in use until the device has finished with it;

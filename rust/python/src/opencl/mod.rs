@@ -18,7 +18,7 @@ use crate::args::{self, Arg};
 use crate::errors::OrRaise;
 use crate::pool::Pool;
 pub use drain::allocate;
-pub use lend::{opencl_alloc, opencl_buffer};
+pub use lend::opencl_buffer;
 pub use mapped::{Mapped, opencl_offloads};
 
 /// What only a pool of an OpenCL device has.

@@ -27,6 +27,10 @@ pub use shared::shared_pool;
 ///
 /// Sizes are numbers of bytes or text such as "2GiB".
 ///
+/// On an OpenCL device, `pool(nbytes)` returns a block as a `pyopencl.Buffer`, or None for no bytes,
+/// so a pool is an `allocator=`. The block is reused once that is gone and the commands that use it
+/// have finished, on any queue.
+///
 /// Args:
 ///     device: "host", "pinned", "cuda", "cuda:N", "opencl", "opencl:N", "opencl-pinned:N", a
 ///         `jax.Device`, or a pyopencl queue or context. The default is the current device.
