@@ -34,7 +34,7 @@ from results import (
 )
 from tracefiles import events
 
-BARE = "No allocator"
+BARE, COUNTED = "No allocator", "One shared counter"
 
 
 @cache
@@ -82,12 +82,12 @@ def warm() -> Results:
 
 
 def filled() -> Results:
-    rows = {str(count): race("fill", count, [BARE]) for count in sorted({1, 2, CORES})}
+    rows = {str(count): race("fill", count, [BARE, COUNTED]) for count in sorted({1, 2, CORES})}
     title = "Taking, filling and releasing a block of 64 KiB, over all threads:"
-    yield versus(title, "Threads", rows, [*MALLOCS, BARE])
-    ours, limit = (rows["1"][name] / rows["2"][name] for name in ("dlpool", BARE))
+    yield versus(title, "Threads", rows, [*MALLOCS, BARE, COUNTED])
+    ours, limit = (rows["1"][name] / rows["2"][name] for name in ("dlpool", COUNTED))
     subject = "Two threads that fill their blocks, against one"
-    yield Target(subject, "≥", 1.6, {f"{limit:.2f} with no allocator": ours})
+    yield Target(subject, "≥", 1.6, {f"{limit:.2f} with one shared counter": ours})
 
 
 def fresh() -> Results:

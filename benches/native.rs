@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::hint::black_box;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 use std::{env, io, mem, ptr, thread};
 
@@ -116,6 +117,27 @@ impl Allocator for Bare {
     }
 }
 
+/// The limit for any allocator with exact counters: that, and a shared count at each call.
+struct Counted<'a>(Bare, &'a AtomicUsize);
+
+impl Allocator for Counted<'_> {
+    type Block = *mut c_void;
+
+    fn take(&mut self, size: usize) -> *mut c_void {
+        self.1.fetch_add(1, SeqCst);
+        self.0.take(size)
+    }
+
+    fn give(&mut self, block: *mut c_void) {
+        self.1.fetch_sub(1, SeqCst);
+        self.0.give(block);
+    }
+
+    fn start(block: &*mut c_void) -> *mut c_void {
+        *block
+    }
+}
+
 /// Nanoseconds for each of the work's steps, in the best round. Stops early if it is slow.
 fn best_of(rounds: usize, steps: usize, mut work: impl FnMut()) -> f64 {
     let first = Instant::now();
@@ -213,6 +235,7 @@ fn main() {
     // The traces' blocks are never touched, and some traces are larger than the machine.
     options.settings.max_bytes = usize::MAX;
     let (pool, mutex) = (Pool::new(backend, options), Mutex::new(0_usize));
+    let count = AtomicUsize::new(0);
     let args: Vec<_> = env::args().skip(1).collect();
     let [name, case, number] = &args[..] else { panic!("run `make bench`") };
     let number = number.parse().unwrap();
@@ -223,6 +246,7 @@ fn main() {
         "Rust" => time(case, number, || Rust(&pool)),
         "dlpool" => time(case, number, || C(Some(&pool))),
         "No allocator" => time(case, number, Bare::new),
+        "One shared counter" => time(case, number, || Counted(Bare::new(), &count)),
         _ => time(case, number, || C(None)),
     };
     println!("{nanoseconds}");

@@ -1,6 +1,7 @@
 """`dlpool run`: the program behaves as under `python`, with its frameworks served."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -41,7 +42,9 @@ def test_the_program_sees_and_ends_as_it_would_under_python(python, target, endi
         {ending}
     """
     args = [*target, "--stats", "two words", "--", "-m", "", "$HOME", "--=x"]
-    assert python(source, *DLPOOL_RUN, *args) == python(source, *args)
+    plain = python(source, *args)
+    assert plain[1].startswith("__main__")
+    assert python(source, *DLPOOL_RUN, *args) == plain
 
 
 def test_the_interpreters_flags_are_passed_on(python, monkeypatch):
@@ -133,7 +136,13 @@ def test_the_environments_own_sitecustomize_still_runs(python, tmp_path):
 
 @pytest.mark.parametrize(
     ("args", "cause"),
-    [([], "required"), (["--limit", "lots", "program.py"], "lots"), (["missing.py"], "missing.py")],
+    [
+        ([], "required"),
+        (["--limit", "lots", "program.py"], "lots"),
+        (["missing.py"], "missing.py"),
+        (["python3.11", "program.py"], "leave out"),
+        ([sys.executable, "program.py"], "leave out"),
+    ],
 )
 def test_a_bad_command_names_the_cause(python, args, cause):
     status, _, errors = python("", *DLPOOL_RUN, *args)
@@ -155,7 +164,8 @@ def test_a_recording_covers_the_whole_program_even_if_that_fails(python, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("trace", "cause"), [("missing/run.csv", "No such file"), ("program.py", "overwritten")]
+    ("trace", "cause"),
+    [("missing/run.csv", "No such file"), ("program.py", "overwritten"), ("/dev/full", "No space")],
 )
 def test_a_bad_place_for_the_trace_stops_the_run_at_once(python, tmp_path, trace, cause):
     status, output, errors = python("print(1)", *DLPOOL_RUN, "--record", trace, "program.py")
@@ -163,7 +173,27 @@ def test_a_bad_place_for_the_trace_stops_the_run_at_once(python, tmp_path, trace
     assert cause in errors
 
 
+def test_a_trace_never_takes_the_place_of_a_script_without_an_ending(python, tmp_path):
+    (tmp_path / "train").write_text("print(1)")
+    status, _, errors = python("", *DLPOOL_RUN, "--record", "./train", "train")
+    assert (status, (tmp_path / "train").read_text()) == (2, "print(1)")
+    assert "overwritten" in errors
+
+
+@pytest.mark.parametrize("options", [[], ["--limit", "1GiB"]])
+def test_a_bad_variable_is_named_before_the_program_starts(python, monkeypatch, options):
+    monkeypatch.setenv("AF_MAX_BUFFERS", "many")
+    status, output, errors = python("print(1)", *DLPOOL_RUN, *options, "program.py")
+    assert (status, output) == (2, "")
+    assert errors.startswith("dlpool: AF_MAX_BUFFERS")
+
+
+def test_the_spec_of_a_framework_can_be_copied(python):
+    source = "import copy, importlib.util as u; print(copy.deepcopy(u.find_spec('numpy')).name)"
+    assert python(source, *DLPOOL_RUN, "program.py") == (0, "numpy\n", "")
+
+
 def test_info_lists_the_host(python):
     status, output, _ = python("", "-m", "dlpool", "info")
     assert status == 0
-    assert "host" in output
+    assert re.search(r"^ *host +host ", output, re.MULTILINE)

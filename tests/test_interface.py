@@ -155,3 +155,48 @@ def test_a_child_does_not_wait_for_a_thread_that_was_letting_an_owner_go(tmp_pat
         print(os.wait()[1])
     """
     assert run(script, LD_PRELOAD=str(library)) == "0"
+
+
+def test_a_fork_works_after_a_second_import():
+    script = """
+        import os, signal, sys
+        from unittest import mock
+        with mock.patch.dict(sys.modules):
+            import dlpool
+        import dlpool
+        signal.alarm(60)
+        if os.fork() == 0:
+            os._exit(0)
+        print(os.wait()[1], dlpool.Pool("host").alloc(3).nbytes)
+    """
+    assert run(script) == "0 3"
+
+
+def test_the_first_array_waits_for_another_threads_import_of_numpy():
+    script = """
+        import sys, threading, time
+        import dlpool
+        pool, begun, main_asked = dlpool.Pool("host"), threading.Event(), []
+
+        class Watch:
+            def find_spec(self, name, path, target):
+                if name.startswith("numpy."):
+                    main_asked.append(threading.current_thread() is threading.main_thread())
+                    if not begun.is_set():
+                        begun.set()
+                        time.sleep(0.3)
+
+        sys.meta_path.insert(0, Watch())
+        threading.Thread(target=__import__, args=["numpy"]).start()
+        begun.wait()
+        print(pool.asarray(b"abc").nbytes, any(main_asked))
+    """
+    assert run(script) == "3 False"
+
+
+def test_one_element_takes_only_a_scalar_on_every_device(pool):
+    buf = pool.zeros((2, 2), "float32")
+    buf[0, 1], buf[1, 0, ...] = 3, np.ones(1)
+    with pytest.raises(ValueError, match="sequence"):
+        buf[1, 1] = np.ones(1)
+    assert_array_equal(buf.numpy(), [[0, 3], [1, 0]])

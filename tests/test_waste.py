@@ -3,6 +3,8 @@
 import ctypes
 import json
 import mmap
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,6 +42,28 @@ def test_at_its_limit_a_pool_really_gives_up_the_free_parts_of_pages_and_keeps_t
     del small, large
     pool.collect()
     assert resident_bytes(start, 64 * MIB) == pool.stats().reserved_bytes == 0
+
+
+def bytes_barred_from_huge_pages(start, end):
+    pattern = r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$"
+    mappings = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.DOTALL | re.MULTILINE)
+    spans = [(int(low, 16), int(high, 16)) for low, high, flags in mappings if " nh" in flags]
+    return sum(high - low for low, high in spans if start <= low < end)
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs those")
+def test_a_page_is_barred_from_being_huge_only_while_a_part_of_it_is_returned():
+    pool = dlpool.Pool("host", limit="4MiB")
+    first, gap, second = (filled(pool, size, 1) for size in (MIB, 2 * MIB, MIB))
+    span = first.ptr, first.ptr + 8 * MIB
+    del gap, second
+    wall = [filled(pool, size, 2) for size in (MIB + 512 * KIB, KIB)][1]
+    pool.collect()
+    large = filled(pool, 2 * MIB + 512 * KIB, 3)
+    assert bytes_barred_from_huge_pages(*span) >= 2 * MIB
+    del first, wall, large
+    pool.collect()
+    assert bytes_barred_from_huge_pages(*span) == 0
 
 
 def test_a_new_size_takes_the_memory_of_a_hole_that_is_too_small_for_it():

@@ -41,7 +41,8 @@ class _Loader:
         self._name, self._loader = name, loader
 
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(self._loader, attribute)
+        # A copy asks before it has any attribute of its own.
+        return getattr(object.__getattribute__(self, "_loader"), attribute)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader

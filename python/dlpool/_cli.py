@@ -7,9 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 from dlpool import Pool, __version__
+from dlpool._core import settings
+
+
+def _check_settings() -> None:
+    for *_, problem in settings():
+        if problem:
+            print(f"dlpool: {problem}", file=sys.stderr)
+            sys.exit(2)
 
 
 def _size(text: str) -> int | None:
+    _check_settings()
     try:
         return Pool("host", limit=text).limit
     except (ValueError, OverflowError) as error:
@@ -57,6 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         _run,
         "run a Python program whose JAX, NumPy and CuPy take their memory from dlpool",
         usage="%(prog)s [--limit SIZE] [--stats] [--record TRACE] (script | -m module) [args ...]",
+        epilog="Python's own flags go first, as in: python -u -m dlpool run script.py",
     )
     run.add_argument("--limit", **limit)
     run.add_argument("--stats", action="store_true", help="print the pools' counters at exit")
@@ -129,6 +139,7 @@ def _replay(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace) -> None:
     from dlpool._launch import launch
 
+    _check_settings()
     launch(args.program, args.module, args.limit, args.stats, args.record)
 
 

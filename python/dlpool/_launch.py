@@ -2,8 +2,10 @@
 
 import marshal
 import os
+import re
 import subprocess
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
 
@@ -13,12 +15,8 @@ def launch(
     """Becomes a new interpreter, so that the program's arguments, signals and exit status are
     Python's own."""
     program = program[1:] if program[0] == "--" else program
-    if (
-        not is_module
-        and program[:1] in (["python"], ["python3"])
-        and not os.path.exists(program[0])
-    ):
-        sys.exit(f"dlpool run: leave out {program[0]!r}, as in: dlpool run script.py")
+    if program and not is_module:
+        _check_script(program[0], trace)
     boot, path = os.path.join(os.path.dirname(__file__), "_boot"), os.environ.get("PYTHONPATH")
     environment = {
         **os.environ,
@@ -27,6 +25,19 @@ def launch(
     }
     command = [sys.executable, *_flags(), "-m" if is_module else "--", *program]
     os.execve(sys.executable, command, environment)
+
+
+def _check_script(script: str, trace: str | None) -> None:
+    if re.fullmatch(r"python[\d.]*", os.path.basename(script)) and not os.path.isdir(script):
+        _refuse(f"leave out {script!r}, as in: dlpool run script.py")
+    with suppress(OSError):
+        if trace is not None and os.path.samefile(script, trace):
+            _refuse(f"{script} would be overwritten: give the trace another name")
+
+
+def _refuse(why: str) -> NoReturn:
+    print(f"dlpool run: {why}", file=sys.stderr)
+    sys.exit(2)
 
 
 def _flags() -> list[str]:

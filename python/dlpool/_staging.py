@@ -17,7 +17,9 @@ def write(buf: Buffer, key: Any, value: Any, staging: Pool) -> None:
     offset, shape = run or (0, buf.shape)
     with staging.empty(shape, buf.dtype) as staged:
         if run:
-            staged[...] = value
+            # An element takes only a scalar, while a view of no axes takes any array of size 1.
+            is_element = not shape and np.isscalar(np.broadcast_to(0, buf.shape)[key])
+            staged[() if is_element else ...] = value
         # A scattered write reads, changes and writes back, which must not undo another thread's.
         with lock_for("partial writes"):
             if not run:

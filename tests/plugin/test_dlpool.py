@@ -131,14 +131,21 @@ def test_with_a_slow_consumer_and_a_fast_producer_every_batch_is_right(to_jax, l
 
 
 def test_a_donated_array_gives_the_right_values(pool):
-    result = jax.jit(lambda x: x + 1, donate_argnums=0)(pool.asarray(DATA).to_jax())
+    donated = pool.asarray(DATA).to_jax()
+    result = jax.jit(lambda x: x + 1, donate_argnums=0)(donated)
+    assert donated.is_deleted()
     pool.zeros(MIB, "float32")
     assert np.array_equal(result, DATA + 1) or gpu.STAND_IN
 
 
-def test_collect_waits_for_the_kernels_of_a_dropped_block(pool):
+def test_collect_returns_the_block_of_an_array_that_was_dropped_in_use(pool):
     step(pool.asarray(DATA).to_jax())
-    eventually(lambda: pool.collect() >= 0 and pool.stats().reserved_bytes == 0)
+
+    def is_all_returned():
+        pool.collect()
+        return pool.stats().reserved_bytes == 0
+
+    eventually(is_all_returned)
 
 
 def test_a_shared_buffer_can_no_longer_be_read_since_jax_may_overwrite_it(pool):

@@ -86,10 +86,12 @@ def test_buffers_and_xla_share_one_pool_in_flat_memory():
     script = """
         dlpool.install()
         for _ in range(200):
-            step(dlpool.asarray(data).to_jax()).block_until_ready()
-        print(dlpool.get_pool().stats().peak_reserved_bytes <= 32 * MIB)
+            result = step(dlpool.asarray(data).to_jax()).block_until_ready()
+        pool = dlpool.get_pool()
+        print(result.unsafe_buffer_pointer() in [row.ptr for row in pool.objects()])
+        print(pool.stats().peak_reserved_bytes <= 32 * MIB)
     """
-    assert run(script) == "True"
+    assert run(script).split() == ["True", "True"]
 
 
 def test_it_is_refused_once_the_cuda_backend_has_started():

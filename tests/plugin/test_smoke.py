@@ -15,7 +15,7 @@ import standin
 from cuda_plugin import DELETES_EARLY, compute_stream, hold_compute_stream, needed
 from fake_cuda.client import assert_violation
 from gpu import cu, ok
-from helpers import run
+from helpers import eventually, run
 
 pytestmark = [needed, gpu.standin_needed]
 DATA = np.arange(1000, dtype=np.float32)
@@ -118,8 +118,7 @@ def test_only_an_old_plugin_calls_the_deleter_before_the_kernel_has_run(block):
         assert not y.is_ready()
         assert block.deleted == DELETES_EARLY
     y.block_until_ready()
-    while not block.deleted:
-        os.sched_yield()
+    eventually(lambda: block.deleted)
 
 
 def run_with_options(script, **options):

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Event, Stream};
+use crate::{Event, PAGE, Stream};
 
 /// A run of addresses. Only the core makes one, so a backend can trust that a span it is asked to
 /// give up came from it and holds no block.
@@ -33,6 +33,10 @@ impl Span {
     #[inline]
     pub(crate) fn between(addr: usize, end: usize) -> Self {
         Self { addr, size: end.saturating_sub(addr) }
+    }
+
+    pub(crate) fn is_whole_pages(self) -> bool {
+        (self.addr | self.size).is_multiple_of(PAGE)
     }
 
     #[inline]

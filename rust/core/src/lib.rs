@@ -38,6 +38,12 @@ pub use stream::{Event, Stream};
 /// Every block starts at a multiple of this.
 pub const ALIGN: usize = 256;
 
+/// Rounds up to a power of two, without the branch of `next_multiple_of`.
+#[inline]
+fn round_up(size: usize, unit: usize) -> usize {
+    (size + (unit - 1)) & !(unit - 1)
+}
+
 /// The unit taken from and returned to a backend.
 pub const PAGE: usize = 2 << 20;
 

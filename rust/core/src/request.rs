@@ -1,6 +1,6 @@
 //! What a caller asks a pool for.
 
-use crate::ALIGN;
+use crate::{ALIGN, round_up};
 
 /// Who asks, as a number that only the callers give a meaning. The default is the pool's own user.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -37,6 +37,6 @@ impl Admitted {
     /// The bytes that it takes in the heap.
     #[inline]
     pub fn size(self) -> usize {
-        (self.rounded + (ALIGN - 1)) & !(ALIGN - 1)
+        round_up(self.rounded, ALIGN)
     }
 }

@@ -2,7 +2,7 @@
 
 mod support;
 
-use dlpool_core::{GRAIN, Hold, PAGE, Pool};
+use dlpool_core::{GRAIN, Hold, PAGE, Pool, Request};
 use support::{Kind, MIB, Mock};
 
 const CAPACITY: usize = 4096 * MIB;
@@ -41,6 +41,15 @@ fn a_move_that_fails_refuses_nothing() {
     mock.device().faults = (1, false);
     let _large = alloc(&pool, 60 * MIB);
     assert_eq!(pool.stats().reserved_bytes, 102 * MIB);
+}
+
+#[test]
+fn a_move_leaves_the_shared_segments_alone() {
+    let mock = Mock::new("kept", CAPACITY, Kind::Host);
+    let pool = mock.pool(|_| {});
+    pool.release(pool.alloc(Request { shared: true, ..(50 * MIB).into() }, None).unwrap().hold);
+    step(&pool, 40 * MIB);
+    assert_eq!((mock.device().shared.len(), pool.stats().native_frees), (1, 1));
 }
 
 #[test]

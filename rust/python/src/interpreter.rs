@@ -31,8 +31,12 @@ pub fn watch_forks(py: Python<'_>) {
     extern "C" fn unlock() {
         let _ = HELD.try_with(Cell::take);
     }
-    // SAFETY: the handlers are plain functions, and Python never unloads an extension module.
-    unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+    // The module is imported again if it has been taken out of `sys.modules`.
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    if !WATCHING.swap(true, Ordering::Relaxed) {
+        // SAFETY: the handlers are plain functions, and Python never unloads an extension module.
+        unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) };
+    }
     // PyO3 would make this at the first error, in a cell of the kind that `cached` avoids.
     py.get_type::<PanicException>();
 }

@@ -55,6 +55,8 @@ fn api(py: Python<'_>) -> PyResult<&'static Api> {
 
 #[cold]
 fn load(py: Python<'_>) -> PyResult<Box<Api>> {
+    // The import of a submodule would not wait for another thread's import of the package.
+    py.import("numpy")?;
     let capsule = py.import("numpy._core._multiarray_umath")?.getattr("_ARRAY_API")?;
     let table = capsule.cast::<PyCapsule>()?.pointer_checked(None)?.cast::<*mut PyObject>();
     // SAFETY: the first entry gives the version of the ABI, which fixes the places and the types of

@@ -116,6 +116,7 @@ impl Offer {
             return entry.set(Terms::Frozen).map(Ok);
         }
         entry.set(Terms::Freezing)?;
+        // A first yes may be for a dead process: see `is_marked`.
         let has_writer = || entry.ledger.is_marked(entry.slot, WRITER);
         let outcome = has_writer()
             .and_then(|maybe| Ok(maybe && has_writer()?))

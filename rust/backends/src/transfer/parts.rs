@@ -21,9 +21,9 @@ type Task<'a> = &'a (dyn Fn() + Sync);
 
 /// Lends a task to other threads. Its drop waits only for those that have begun it: on a busy
 /// machine, a new thread may not get a core until long after the work is done.
-struct Offer(Arc<RwLock<Option<Task<'static>>>>);
+struct Loan(Arc<RwLock<Option<Task<'static>>>>);
 
-impl Drop for Offer {
+impl Drop for Loan {
     fn drop(&mut self) {
         *self.0.write().unwrap_or_else(PoisonError::into_inner) = None;
     }
@@ -34,25 +34,32 @@ pub fn in_parts(size: usize, work: impl Fn(usize, usize) + Sync) {
     if size < 2 * BYTES_PER_THREAD || threads() == 1 {
         return work(0, size);
     }
-    let next = AtomicUsize::new(0);
+    let (next, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let take_parts = || {
         while let at = next.fetch_add(PAGE, Ordering::Relaxed)
             && at < size
         {
             work(at, PAGE.min(size - at));
+            done.fetch_add(1, Ordering::Relaxed);
         }
     };
-    // SAFETY: other threads use the task only under the read lock, and `offer` takes it away under
+    // SAFETY: other threads use the task only under the read lock, and `loan` takes it away under
     // the write lock before anything that it borrows is gone.
     let task = unsafe { mem::transmute::<Task<'_>, Task<'static>>(&take_parts) };
-    let offer = Offer(Arc::new(RwLock::new(Some(task))));
+    let loan = Loan(Arc::new(RwLock::new(Some(task))));
     for _ in 1..threads().min(size / BYTES_PER_THREAD) {
-        let task = offer.0.clone();
-        let help = move || drop(task.read().map(|task| task.inspect(|task| task())));
+        let task = loan.0.clone();
+        let help = move || {
+            if let Ok(Some(task)) = task.read().as_deref() {
+                task();
+            }
+        };
         // If a thread cannot start, the others do its share.
         let _ = without_signals(|| thread::Builder::new().spawn(help));
     }
     take_parts();
+    drop(loan);
+    assert_eq!(done.into_inner(), size.div_ceil(PAGE), "a helper has panicked");
 }
 
 #[cfg(test)]

@@ -9,14 +9,14 @@ struct Page {
     reach: u32,
 }
 
-/// A release marks only a block's first page, which keeps its cost the same for any size.
+/// A release touches only a block's first page, which keeps its cost the same for any size.
 #[derive(Default)]
 pub(super) struct Ages {
     pages: Vec<Page>,
 }
 
 impl Ages {
-    /// Marks a use in the present tick.
+    /// Notes a use in the present tick.
     #[inline]
     pub fn touch(&mut self, pages: RangeInclusive<usize>) {
         let first = self.page(*pages.start());
@@ -32,8 +32,8 @@ impl Ages {
         }
     }
 
-    /// Turns the marks of the present tick into stamps.
-    pub fn stamp_marks(&mut self, tick: u32) {
+    /// Stamps the pages that were touched in the present tick.
+    pub fn stamp_touched(&mut self, tick: u32) {
         let mut stamped = 0;
         for first in 0..self.pages.len() {
             let reach = std::mem::take(&mut self.pages[first].reach) as usize;
@@ -42,7 +42,7 @@ impl Ages {
         }
     }
 
-    /// Leaves out the marks.
+    /// Leaves out what is not stamped yet.
     pub fn last_used(&self, page: usize) -> u32 {
         self.pages.get(page).map_or(0, |page| page.last_used)
     }

@@ -6,16 +6,19 @@
 mod ages;
 mod bins;
 mod check;
-mod pages;
+mod claim;
+mod commit;
+mod decommit;
 mod run;
 
 use crate::lanes::{CLEAN, Lane};
 use crate::quick::MAX_BLOCK;
 use crate::slots::Slots;
-use crate::{PAGE, Span};
+use crate::{PAGE, Span, round_up};
 use ages::Ages;
 use bins::Bins;
-pub(crate) use pages::Claim;
+pub(crate) use claim::Claim;
+pub(crate) use decommit::Wanted;
 pub(crate) use run::{Home, Kind, RunId};
 use run::{NONE, Run, Runs};
 
@@ -57,7 +60,7 @@ pub(crate) struct Heap {
     runs: Runs,
     regions: Slots<Region>,
     bins: Bins,
-    /// Whether a page has ever been partly vacant.
+    /// Whether some page may be partly vacant.
     frayed: bool,
     /// The idle clock.
     tick: u32,
@@ -90,7 +93,7 @@ impl Heap {
     }
 
     fn stamp_ages(&mut self) {
-        self.regions.iter_mut().for_each(|region| region.ages.stamp_marks(self.tick));
+        self.regions.iter_mut().for_each(|region| region.ages.stamp_touched(self.tick));
     }
 
     /// The runs on a shelf, leaving out some that are smaller than `size`.
@@ -145,16 +148,17 @@ impl Heap {
     /// Frees a block that was released at `tick` on the idle clock and `order` on the release one.
     #[inline]
     pub fn give(&mut self, id: RunId, lane: Lane, order: u64, tick: u32) {
+        self.note_use(id, tick);
+        self.move_to(id, lane, order);
+    }
+
+    #[inline(always)]
+    fn note_use(&mut self, id: RunId, tick: u32) {
         let Run { span, region, .. } = self.runs[id];
         let region = &mut self.regions[region];
         let offset = span.addr - region.span.addr;
         let pages = offset / PAGE..=(offset + span.size - 1) / PAGE;
-        if tick == self.tick {
-            region.ages.touch(pages)
-        } else {
-            region.ages.stamp(pages, tick)
-        }
-        self.move_to(id, lane, order);
+        if tick == self.tick { region.ages.touch(pages) } else { region.ages.stamp(pages, tick) }
     }
 
     /// Frees the end of a clean block, or extends it into the clean run after it.
@@ -267,7 +271,7 @@ impl Heap {
         let Some(lane) = kind.lane() else { return (VACANT_SHELF, Span::default()) };
         if run.home == Home::Range {
             let shelf = shelf_of(lane, self.runs[run.after].kind == Kind::VACANT);
-            let start = (run.span.addr + (PAGE - 1)) & !(PAGE - 1);
+            let start = round_up(run.span.addr, PAGE);
             return (shelf, Span::between(start, run.span.end() / PAGE * PAGE));
         }
         let shelf = match run.home {

@@ -27,6 +27,11 @@ impl Kind {
         Self(lane as u8 + 2)
     }
 
+    /// Whether it is memory that a request on `lane` may use.
+    pub fn suits(self, lane: Lane) -> bool {
+        self == Self::CLEAN || self == Self::free(lane)
+    }
+
     /// The lane of a free run.
     #[inline]
     pub fn lane(self) -> Option<Lane> {

@@ -1,7 +1,7 @@
 //! Taking memory from the backend for a request. The caller holds the gate.
 
 use super::{Allocation, Pool};
-use crate::heap::{Claim, Kind, Search};
+use crate::heap::{Claim, Kind, Search, Wanted};
 use crate::request::Admitted;
 use crate::state::Growth;
 use crate::{GRAIN, Hold, NativeError, Obstacle, PAGE, Request, Span, Stream};
@@ -20,6 +20,7 @@ impl Pool {
         stream: Option<&Stream>,
         search: Search,
     ) -> Result<Allocation, Obstacle> {
+        // Grains cost huge pages, so they are the last resort. A driver does not take them.
         let unit =
             if search == Search::Desperate && !self.info().has_driver { GRAIN } else { PAGE };
         if self.debug {
@@ -81,7 +82,7 @@ impl Pool {
         unit: usize,
     ) -> Result<Allocation, Obstacle> {
         let mut claims = self.claim_stretch(request.size(), stream, unit)?;
-        if unit == PAGE && !self.info().has_driver {
+        if unit != GRAIN && !self.info().has_driver {
             self.keep_to_the_mark(&mut claims, request.size());
         }
         let fresh: Vec<Span> = vacant(&claims).collect();
@@ -114,16 +115,16 @@ impl Pool {
         Ok(self.with_fresh(hold, request, largest.unwrap_or_default()))
     }
 
-    /// Only for host memory: a driver's pages cost memory before their first use, and returning
-    /// them can wait for the device.
+    /// Only for host memory: a driver's pages cost memory before their first use, and can be
+    /// returned only after a wait for the device.
     fn keep_to_the_mark(&self, claims: &mut [Claim], size: usize) {
         let mut state = self.state.lock();
         match (state.growth(size, vacant(claims).map(|span| span.size).sum()), claims) {
             (Growth::CommitMore(bytes), [.., last]) => state.heap.extend_claim(last, bytes),
             (Growth::Return(bytes), _) => {
                 drop(state);
-                // The pool can grow instead, so a failure is no reason to refuse.
-                let _ = self.return_pages(bytes, u32::MAX, PAGE);
+                // Shared segments are slow to make again. A failure only makes the pool grow.
+                let _ = self.return_pages(Wanted { shared_too: false, ..Wanted::pages(bytes) });
             }
             _ => {}
         }
@@ -182,14 +183,13 @@ impl Pool {
         let state = self.state.lock();
         let (settings, wanted) = (state.settings, state.counters.reserved_bytes + size);
         let over_limit = Obstacle::Limit(settings.limit.unwrap_or(usize::MAX));
-        if !state.heap.can_return(wanted.saturating_sub(settings.hard_limit()), unit) {
+        let past = |bound| Wanted { unit, ..Wanted::pages(wanted.saturating_sub(bound)) };
+        if !state.heap.can_return(past(settings.hard_limit())) {
             return Err(over_limit);
         }
-        let excess = wanted.saturating_sub(state.ceiling);
+        let excess = past(state.ceiling);
         drop(state);
-        if excess != 0
-            && wanted - self.return_pages(excess, u32::MAX, unit)? > settings.hard_limit()
-        {
+        if excess.bytes != 0 && wanted - self.return_pages(excess)? > settings.hard_limit() {
             return Err(over_limit);
         }
         Ok(())

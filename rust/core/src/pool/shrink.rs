@@ -4,9 +4,9 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::{Pool, capture};
-use crate::heap::{Home, Kind};
+use crate::heap::{Home, Kind, Wanted};
 use crate::state::State;
-use crate::{Error, NativeError, Options, PAGE, Span, janitor, registry};
+use crate::{Error, NativeError, Options, Span, janitor, registry};
 
 /// The idle clock ticks this often in one `idle_timeout`, so a page goes back after between 1 and
 /// 1.25 times that.
@@ -19,18 +19,24 @@ impl Pool {
         self.usable()?;
         self.settle_loans();
         self.drop_departed()?;
-        Ok(self.shrink(|| usize::MAX, u32::MAX)?)
+        Ok(self.shrink(|| usize::MAX, None)?)
     }
 
-    /// Returns up to `budget()` bytes of the memory that was last used before `tick`.
-    fn shrink(&self, budget: impl Fn() -> usize, tick: u32) -> Result<usize, NativeError> {
+    /// Returns up to `budget()` bytes of the memory that was last used before a tick, if one
+    /// is given.
+    fn shrink(
+        &self,
+        budget: impl Fn() -> usize,
+        idle_before: Option<u32>,
+    ) -> Result<usize, NativeError> {
         let (mut freed, mut widest) = (0, None);
+        let tick = idle_before.unwrap_or(u32::MAX);
         // What is clean already may be enough, and costs no wait. Plain fences come next.
         loop {
             let gate = self.gate.lock();
             self.state.lock().drain_quick(tick);
             freed += self.free_doomed()?;
-            freed += self.return_pages(budget(), tick, PAGE)?;
+            freed += self.return_pages(Wanted { idle_before, ..Wanted::pages(budget()) })?;
             drop(gate);
             let budget = budget();
             let wide = self.state.lock().fence_to_shrink(budget, tick);
@@ -57,16 +63,10 @@ impl Pool {
         Ok(freed)
     }
 
-    /// Returns clean pages that were last used before `tick`, until `budget` bytes are reached.
-    /// The caller holds the gate.
-    pub(super) fn return_pages(
-        &self,
-        budget: usize,
-        tick: u32,
-        unit: usize,
-    ) -> Result<usize, NativeError> {
+    /// Returns clean memory, and gives the number of bytes. The caller holds the gate.
+    pub(super) fn return_pages(&self, wanted: Wanted) -> Result<usize, NativeError> {
         let Some(_no_capture) = capture::exclude(self.info()) else { return Ok(0) };
-        let claims = self.state.lock().heap.claim_free_pages(budget, tick, unit);
+        let claims = self.state.lock().heap.claim_free_pages(wanted);
         let mut total = Ok(0);
         for mut claim in claims {
             let home = self.state.lock().heap.home(claim.run);
@@ -103,7 +103,7 @@ impl Pool {
         let _ = self.drop_departed();
         let excess = || if self.debug { usize::MAX } else { self.state.lock().excess() };
         if excess() != 0 {
-            let _ = self.shrink(excess, u32::MAX);
+            let _ = self.shrink(excess, None);
         }
         self.call_janitor();
     }
@@ -134,7 +134,7 @@ impl Pool {
             let idle_before = state.heap.tick().saturating_sub(TICKS);
             drop(state);
             self.glance_at_loans();
-            let _ = self.shrink(|| usize::MAX, idle_before);
+            let _ = self.shrink(|| usize::MAX, Some(idle_before));
         }
         Some(next)
     }

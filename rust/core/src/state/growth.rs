@@ -8,7 +8,7 @@
 //! program with ever new sizes, but a loop of fixed shapes would move the same pages to and fro for
 //! ever. So a size may move memory once, and again only while new sizes keep coming.
 
-use std::collections::VecDeque;
+use rustc_hash::FxHashSet;
 
 use super::State;
 use crate::PAGE;
@@ -18,7 +18,7 @@ const SLACK_SHARE: usize = 48;
 const LEAST_SLACK: usize = 2 * PAGE;
 
 /// How many of the sizes that moved memory are remembered.
-const SIZES: usize = 64;
+const SIZES: usize = 4096;
 /// How many of them a loop may have and still be taken for one of fixed shapes.
 const FIXED_SIZES: usize = 4;
 /// The further moves that each other one pays for, and the most that can be saved.
@@ -34,7 +34,7 @@ pub(crate) enum Growth {
 
 #[derive(Default)]
 pub(crate) struct Moves {
-    sizes: VecDeque<usize>,
+    sizes: FxHashSet<usize>,
     saved: usize,
     /// The highest `lock_bytes` before the counters' peaks were last reset.
     pub earlier_peak: usize,
@@ -42,11 +42,14 @@ pub(crate) struct Moves {
 
 impl Moves {
     fn allow(&mut self, size: usize) -> bool {
-        if self.sizes.contains(&size) {
-            return self.saved.checked_sub(1).map(|left| self.saved = left).is_some();
+        if self.sizes.len() == SIZES {
+            self.sizes.clear();
         }
-        self.sizes.push_front(size);
-        self.sizes.truncate(SIZES);
+        if !self.sizes.insert(size) {
+            let has_saved = self.saved != 0;
+            self.saved -= usize::from(has_saved);
+            return has_saved;
+        }
         if self.sizes.len() > FIXED_SIZES {
             self.saved = MOST_SAVED.min(self.saved + EARNED);
         }
@@ -77,6 +80,20 @@ impl State {
                 Growth::Return(bytes)
             }
             _ => Growth::Exact,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_size_of_a_loop_moves_once_and_a_loop_of_many_a_little_longer() {
+        for (sizes, further) in [(4, 0), (5, 8), (1000, 96)] {
+            let mut moves = Moves::default();
+            assert!((0..sizes).all(|size| moves.allow(size)));
+            assert_eq!((0..5000).filter(|step| moves.allow(step % sizes)).count(), further);
         }
     }
 }

@@ -5,7 +5,7 @@ use crate::block::{Block, BlockId, HoldKind};
 use crate::heap::{RunId, Search};
 use crate::lanes::{CLEAN, Lane, bit};
 use crate::request::Admitted;
-use crate::{Hold, Label, Op, Request, Stream};
+use crate::{Hold, Label, Op, Request, Stream, round_up};
 
 impl State {
     /// Rounds a request of at most `MAX_SIZE` bytes up to the step.
@@ -13,7 +13,7 @@ impl State {
     pub fn round(&self, nbytes: usize) -> usize {
         let step = self.settings.step_size;
         if step.is_power_of_two() {
-            (nbytes + (step.get() - 1)) & !(step.get() - 1)
+            round_up(nbytes, step.get())
         } else {
             nbytes.next_multiple_of(step.get())
         }

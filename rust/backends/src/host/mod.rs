@@ -1,6 +1,7 @@
 //! Ordinary memory, in huge pages where the system gives them.
 
-use std::ops::Range;
+mod partial;
+
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, ptr};
 
@@ -10,6 +11,7 @@ use once_cell::race::OnceBox;
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::{addresses, share};
+use partial::PartialPages;
 
 /// From Linux 5.18.
 const MADV_DONTNEED_LOCKED: c_int = 24;
@@ -21,6 +23,7 @@ pub(crate) struct Host {
     info: DeviceInfo,
     /// How many segments of one page it has: those of small blocks.
     small_segments: AtomicUsize,
+    partial: PartialPages,
 }
 
 /// The RAM that this process may use: the machine's, or its cgroup's limit.
@@ -55,7 +58,7 @@ impl Host {
             stream_ordered: false,
             fresh_is_zero: true,
         };
-        Self { info, small_segments: AtomicUsize::new(0) }
+        Self { info, small_segments: AtomicUsize::new(0), partial: PartialPages::default() }
     }
 
     /// Takes a segment, unless too few addresses would be left: a table of the pool's that cannot
@@ -119,19 +122,6 @@ fn unmap(span: Span) -> Result<(), NativeError> {
     check("munmap", unsafe { libc::munmap(span.addr() as *mut c_void, span.size()) })
 }
 
-/// Keeps huge pages out of the pages that `span` covers in part: one would put memory behind grains
-/// that are not committed. A failure here costs only memory or speed.
-fn fit_page_size(span: Span) {
-    // SAFETY: this advice changes no contents.
-    let advise = |addr: usize, size, advice| _ = unsafe { libc::madvise(addr as _, size, advice) };
-    let Range { start, end } = span.range();
-    for edge in [start, end].into_iter().filter(|edge| edge % PAGE != 0) {
-        advise(edge / PAGE * PAGE, PAGE, libc::MADV_NOHUGEPAGE);
-    }
-    let first = start.next_multiple_of(PAGE);
-    advise(first, (end / PAGE * PAGE).saturating_sub(first), libc::MADV_HUGEPAGE);
-}
-
 pub(crate) const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 impl Backend for Host {
@@ -152,21 +142,24 @@ impl Backend for Host {
     }
 
     fn commit(&self, pages: Span) -> Result<(), NativeError> {
-        fit_page_size(pages);
         let addr = pages.addr() as *mut c_void;
         // SAFETY: the pages lie in a range from `reserve`.
-        check("mprotect", unsafe { libc::mprotect(addr, pages.size(), READ_WRITE) })
+        check("mprotect", unsafe { libc::mprotect(addr, pages.size(), READ_WRITE) })?;
+        self.partial.committed(pages.range());
+        Ok(())
     }
 
     /// The pages stay mapped, so that holes do not use up the process's limit on mappings.
     fn decommit(&self, pages: Span) -> Result<(), NativeError> {
-        fit_page_size(pages);
         let addr = pages.addr() as *mut c_void;
         // SAFETY: the pages lie in a range from `reserve`, and hold no block.
         let advise =
             |advice| check("madvise", unsafe { libc::madvise(addr, pages.size(), advice) });
         // The first refuses pages that the program has locked, with `mlockall` for example.
-        advise(libc::MADV_DONTNEED).or_else(|error| advise(MADV_DONTNEED_LOCKED).map_err(|_| error))
+        self.partial.returning(pages.range(), || {
+            advise(libc::MADV_DONTNEED)
+                .or_else(|error| advise(MADV_DONTNEED_LOCKED).map_err(|_| error))
+        })
     }
 
     fn alloc_segment(&self, size: usize) -> Result<usize, NativeError> {

@@ -1,0 +1,86 @@
+//! Which pages the heap takes from the backend.
+
+use std::iter;
+
+use super::{Claim, Heap, Kind, Run, RunId, VACANT_SHELF};
+use crate::lanes::Lane;
+use crate::{PAGE, Span};
+
+impl Heap {
+    /// Claims the stretch of runs, vacant or free for `lane`, that holds `size` bytes with the
+    /// least new memory. It goes on to the end of the unit where `size` ends.
+    pub fn claim_stretch(&mut self, lane: Lane, size: usize, unit: usize) -> Option<Vec<Claim>> {
+        let chains = self.shelf(VACANT_SHELF, 0).filter_map(|vacant| {
+            let before = |&run: &RunId| Some(self.runs[run].before);
+            let suit = |&run: &RunId| self.runs[run].kind.suits(lane);
+            let first = iter::successors(Some(vacant), |run| before(run).filter(suit)).last()?;
+            (self.runs[before(&first)?].kind != Kind::VACANT).then_some(first)
+        });
+        let (_, addr, start) =
+            chains.filter_map(|first| self.cheapest_stretch(first, lane, size, unit)).min()?;
+        let end = (addr + size).next_multiple_of(unit);
+        let claims = self.chain(start, lane).map_while(|(run, &Run { span, kind, .. })| {
+            let span = Span::between(span.addr, span.end().min(end));
+            (span.size != 0).then_some(Claim { run, span, kind })
+        });
+        let claims: Vec<_> = claims.collect();
+        claims.iter().for_each(|claim| self.take_front(claim.run, claim.span.size));
+        Some(claims)
+    }
+
+    /// The runs from `start` on, for as long as they are vacant or `lane` may use them.
+    fn chain(&self, start: RunId, lane: Lane) -> impl Iterator<Item = (RunId, &Run)> {
+        let ids = iter::successors(Some(start), |&id| Some(self.runs[id].after));
+        ids.map(|id| (id, &self.runs[id]))
+            .take_while(move |(_, run)| run.kind == Kind::VACANT || run.kind.suits(lane))
+    }
+
+    /// The vacant bytes, the address and the first run of the best stretch in a chain. A window
+    /// slides along it, so that a chain of many grains takes one pass.
+    fn cheapest_stretch(
+        &self,
+        first: RunId,
+        lane: Lane,
+        size: usize,
+        unit: usize,
+    ) -> Option<(usize, usize, RunId)> {
+        let vacant_in = |run: &Run| if run.kind == Kind::VACANT { run.span.size } else { 0 };
+        let mut ahead = self.chain(first, lane).peekable();
+        let (mut vacant, mut last) = (0, &self.runs[first]);
+        let costs = self.chain(first, lane).map_while(|(id, run)| {
+            let end = (run.span.addr + size).next_multiple_of(unit);
+            while let Some((_, next)) = ahead.next_if(|(_, next)| next.span.addr < end) {
+                (vacant, last) = (vacant + vacant_in(next), next);
+            }
+            let cost = vacant - vacant_in(last).min(last.span.end().saturating_sub(end));
+            vacant -= vacant_in(run);
+            (last.span.end() >= run.span.addr + size).then_some((cost, run.span.addr, id))
+        });
+        costs.min()
+    }
+
+    /// Adds up to `more` bytes of the vacant pages after a vacant claim to it.
+    pub fn extend_claim(&mut self, claim: &mut Claim, more: usize) {
+        let after = self.runs[claim.run].after;
+        if claim.kind == Kind::VACANT && self.runs[after].kind == Kind::VACANT {
+            self.take_front(after, more);
+            self.note_use(after, self.tick);
+            self.join(claim.run, after);
+            claim.span = self.span(claim.run);
+        }
+    }
+
+    /// Ends the claims on a stretch that is now committed, and takes its first `size` bytes.
+    pub fn take_stretch(&mut self, claims: &[Claim], size: usize) -> RunId {
+        let first = claims[0].run;
+        let mut kinds = claims.iter().map(|claim| claim.kind);
+        let kind = kinds.find(|&kind| kind != Kind::CLEAN).unwrap_or(Kind::CLEAN);
+        claims[1..].iter().for_each(|claim| self.join(first, claim.run));
+        self.frayed |= !self.span(first).end().is_multiple_of(PAGE);
+        if self.span(first).size > size {
+            let rest = self.split(first, size);
+            self.put_back(rest, kind);
+        }
+        first
+    }
+}

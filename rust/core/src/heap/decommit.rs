@@ -1,0 +1,128 @@
+//! Which memory the heap returns to the backend.
+
+use std::cmp::Reverse;
+
+use super::{Claim, Heap, Home, INHERITED_SHELF, Kind, Run, RunId, SHARED_SHELF, VACANT_SHELF};
+use crate::lanes::CLEAN;
+use crate::{GRAIN, PAGE, Span};
+
+/// The clean memory that a pool wants to return.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted {
+    pub bytes: usize,
+    /// If set, only what was last used before this tick.
+    pub idle_before: Option<u32>,
+    pub unit: usize,
+    pub shared_too: bool,
+}
+
+impl Wanted {
+    /// Whole pages and segments, of any kind and age.
+    pub fn pages(bytes: usize) -> Self {
+        Self { bytes, idle_before: None, unit: PAGE, shared_too: true }
+    }
+}
+
+impl Heap {
+    /// The runs of wholly free pages, clean or not.
+    pub fn free_pages(&self) -> impl Iterator<Item = Span> {
+        let spans = self.runs.iter().map(|(_, run)| self.shelving(run, run.kind).1);
+        spans.filter(|span| span.size != 0)
+    }
+
+    /// The clean runs that have a part which the backend could take back now, each with that part.
+    fn clean_returnable(&self, wanted: Wanted) -> impl Iterator<Item = (RunId, Span)> {
+        let Wanted { unit, shared_too, .. } = wanted;
+        let shelves = [INHERITED_SHELF].into_iter().chain(shared_too.then_some(SHARED_SHELF));
+        let least = if self.frayed { GRAIN } else { unit };
+        let runs =
+            self.free_runs(CLEAN, least).chain(shelves.flat_map(|shelf| self.shelf(shelf, PAGE)));
+        let part = move |run: &Run| {
+            if run.home != Home::Range {
+                return self.shelving(run, run.kind).1;
+            }
+            // What is left of a page that is partly vacant goes too, or it would stay for good.
+            let [start_unit, end_unit] = [run.before, run.after]
+                .map(|other| if self.runs[other].kind == Kind::VACANT { GRAIN } else { unit });
+            let start = run.span.addr.next_multiple_of(start_unit);
+            Span::between(start, run.span.end() / end_unit * end_unit)
+        };
+        runs.map(move |run| (run, part(&self.runs[run]))).filter(|(_, part)| part.size != 0)
+    }
+
+    /// Whether the backend could take back this much now.
+    pub fn can_return(&self, wanted: Wanted) -> bool {
+        let mut found = 0;
+        wanted.bytes == 0
+            || self.clean_returnable(wanted).any(|(_, part)| {
+                found += part.size;
+                found >= wanted.bytes
+            })
+    }
+
+    /// Claims as much as is wanted, or all that there is.
+    pub fn claim_free_pages(&mut self, wanted: Wanted) -> Vec<Claim> {
+        let Wanted { bytes: mut budget, idle_before, unit, .. } = wanted;
+        if idle_before.is_some() {
+            self.stamp_ages();
+        }
+        self.frayed =
+            self.frayed && self.shelf(VACANT_SHELF, 0).any(|run| !self.span(run).is_whole_pages());
+        let mut runs: Vec<_> = self.clean_returnable(wanted).collect();
+        // Best fit reaches the far end of the largest run last, so pages go from there. A segment
+        // goes whole: the smallest that meets the budget, or else the largest first.
+        runs.sort_by_key(|&(run, Span { size, .. })| {
+            let enough = self.home(run) != Home::Range && size >= budget;
+            (if enough { size } else { usize::MAX }, Reverse(size))
+        });
+        let mut claims = vec![];
+        for (run, part) in runs {
+            for mut span in
+                idle_before.map_or(vec![part], |tick| self.unused_since(run, part, tick))
+            {
+                if budget == 0 {
+                    return claims;
+                }
+                if self.home(run) == Home::Range && span.size > budget {
+                    let start = (span.end() - budget) / unit * unit;
+                    span = Span::between(start.max(span.addr), span.end());
+                }
+                budget = budget.saturating_sub(span.size);
+                claims.push(self.claim_part(run, span));
+            }
+        }
+        claims
+    }
+
+    /// The pieces of a run's returnable part that were last used before `tick`, the farthest first.
+    fn unused_since(&self, run: RunId, whole: Span, tick: u32) -> Vec<Span> {
+        let region = &self.regions[self.runs[run].region];
+        let base = region.span.addr;
+        let mut parts: Vec<Span> = vec![];
+        for page in ((whole.addr - base) / PAGE..(whole.end() - base).div_ceil(PAGE)).rev() {
+            let [addr, end] =
+                [page, page + 1].map(|page| (base + page * PAGE).clamp(whole.addr, whole.end()));
+            match parts.last_mut() {
+                _ if region.ages.last_used(page) >= tick => {}
+                Some(part) if part.addr == end => *part = Span::between(addr, part.end()),
+                _ => parts.push(Span::between(addr, end)),
+            }
+        }
+        parts.retain(|&part| self.home(run) == Home::Range || part == whole);
+        parts
+    }
+
+    /// Claims `span` out of a free run. What lies before the span keeps the run's id.
+    fn claim_part(&mut self, mut run: RunId, span: Span) -> Claim {
+        let lead = span.addr - self.span(run).addr;
+        if lead != 0 {
+            self.unlist(run);
+            let rest = self.split(run, lead);
+            self.list(run, Kind::CLEAN);
+            self.list(rest, Kind::CLEAN);
+            run = rest;
+        }
+        self.take_front(run, span.size);
+        Claim { run, span, kind: Kind::CLEAN }
+    }
+}
