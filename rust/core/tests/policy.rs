@@ -108,6 +108,20 @@ fn idle_pages_go_back_while_their_neighbours_stay_in_use() {
 }
 
 #[test]
+fn an_idle_segment_goes_back_only_whole() {
+    let idle = Some(Duration::from_millis(400));
+    let mock = Mock::new("idle segment", 64 * MIB, Kind::Host);
+    let pool = mock.pool(|o| (o.paging, o.settings.idle_timeout) = (false, idle));
+    let [half_used, unused] = [8, 16].map(|mib| alloc(&pool, mib * MIB));
+    [half_used, unused].into_iter().for_each(|hold| drop(pool.release(hold)));
+    eventually(|| {
+        pool.release(alloc(&pool, 4 * MIB));
+        pool.stats().reserved_bytes <= 8 * MIB
+    });
+    eventually(|| mock.device().used() == 0);
+}
+
+#[test]
 fn upkeep_without_a_driver_call_happens_in_the_background() {
     let mock = Mock::new("deleter", 64 * MIB, Kind::Gpu);
     let pool = mock.pool(|o| o.debug = true);

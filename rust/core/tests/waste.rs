@@ -96,6 +96,43 @@ fn a_request_that_fails_for_the_holes_alone_commits_a_little_ahead() {
 }
 
 #[test]
+fn committing_ahead_stops_at_a_block_in_use() {
+    let pool = Mock::new("stop", CAPACITY, Kind::Host).pool(|_| {});
+    let [weights, gone, _wall] = [940, 10, 2].map(|mib| alloc(&pool, mib * MIB));
+    let holes = [(); 3].map(|()| [4, 2].map(|mib| alloc(&pool, mib * MIB)));
+    pool.release(gone);
+    pool.collect().unwrap();
+    let _higher = alloc(&pool, 12 * MIB);
+    holes.into_iter().for_each(|[hole, _wall]| drop(pool.release(hole)));
+    assert_eq!(alloc(&pool, 10 * MIB).addr(), weights.addr() + 940 * MIB);
+    assert_eq!(pool.stats().reserved_bytes, 982 * MIB);
+    pool.check_invariants();
+}
+
+#[test]
+fn growth_chooses_the_stretch_with_the_fewest_vacant_pages() {
+    let pool = Mock::new("stretch", CAPACITY, Kind::Gpu).pool(|_| {});
+    let [a, gap, b, short_gap, c, _wall] = [2, 6, 4, 2, 4, 2].map(|mib| alloc(&pool, mib * MIB));
+    [gap, short_gap].into_iter().for_each(|hold| drop(pool.release(hold)));
+    pool.collect().unwrap();
+    let best = b.addr();
+    [a, b, c].into_iter().for_each(|hold| drop(pool.release(hold)));
+    assert_eq!((alloc(&pool, 10 * MIB).addr(), pool.stats().reserved_bytes), (best, 14 * MIB));
+}
+
+#[test]
+fn grains_make_room_for_a_shared_segment_and_the_rest_of_their_pages_goes_later() {
+    let pool =
+        Mock::new("rest of", CAPACITY, Kind::Host).pool(|o| o.settings.limit = Some(6 * MIB));
+    let pages = [(); 3].map(|()| [1024, PAGE - 1024].map(|size| alloc(&pool, size)));
+    let small = pages.map(|[small, rest]| (small, drop(pool.release(rest))).0);
+    let shared = pool.alloc(Request { shared: true, ..PAGE.into() }, None).unwrap().hold;
+    pool.check_invariants();
+    small.into_iter().chain([shared]).for_each(|hold| drop(pool.release(hold)));
+    assert_eq!(pool.collect().unwrap(), 6 * MIB);
+}
+
+#[test]
 fn at_its_limit_the_host_returns_the_free_grains_of_pages_in_use() {
     for (kind, fits) in [(Kind::Host, true), (Kind::Gpu, false)] {
         let mock = Mock::new("grains", CAPACITY, kind);
