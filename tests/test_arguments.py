@@ -99,6 +99,8 @@ def public_functions():
 
 
 def parameters(function):
+    if function.__name__ == "__call__":  # A native slot's signature is always (*args, **kwargs).
+        return parameters(lambda nbytes: None)
     found = dict(inspect.signature(function).parameters)
     found.pop("self", None)
     if found.pop("keywords", None):
