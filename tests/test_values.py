@@ -86,6 +86,13 @@ def test_zeros_clears_recycled_memory(pool, nbytes):
     assert not pool.zeros(nbytes, "uint8").numpy().any()
 
 
+def test_zeros_that_several_threads_clear_reach_the_last_byte(host):
+    nbytes = 131 * MIB + 1
+    host.alloc(nbytes)[...] = 255
+    assert not host.zeros(nbytes, "uint8").numpy().any()
+    assert host.stats().hits == 1
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [

@@ -7,8 +7,8 @@ use dlpool_core::PAGE;
 
 use super::in_parts;
 
-/// One core clears this much, which fits in its caches, sooner than another starts to help.
-const QUICK_FILL: usize = 32 << 20;
+/// Only a `memset` larger than the caches writes around them, which more than doubles its speed.
+const FILL_PART: usize = 64 << 20;
 
 /// Whether a sample of these whole pages shows data in each. Clearing those takes no memory, and
 /// half the time that the system would. Pages that are absent or zero were used sparsely, or not at all.
@@ -47,8 +47,7 @@ pub unsafe fn clear(addr: usize, size: usize, lazy: bool) {
             clear(addr, first - addr, false);
             return clear(end, addr + size - end, false);
         }
-        let part = |at, size| ((addr + at) as *mut u8).write_bytes(0, size);
-        if size < QUICK_FILL { part(0, size) } else { in_parts(size, part) }
+        in_parts(size, FILL_PART, |at, size| ((addr + at) as *mut u8).write_bytes(0, size));
     }
 }
 
@@ -60,5 +59,5 @@ pub unsafe fn copy(to: usize, from: usize, size: usize) {
     // SAFETY: each part lies within the bytes that the caller vouches for.
     let part =
         |at, size| unsafe { ptr::copy((from + at) as *const u8, (to + at) as *mut u8, size) };
-    if to.abs_diff(from) < size { part(0, size) } else { in_parts(size, part) }
+    if to.abs_diff(from) < size { part(0, size) } else { in_parts(size, PAGE, part) }
 }

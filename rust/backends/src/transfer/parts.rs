@@ -29,17 +29,18 @@ impl Drop for Loan {
     }
 }
 
-/// Calls `work(offset, size)` for parts that cover `size` bytes.
-pub fn in_parts(size: usize, work: impl Fn(usize, usize) + Sync) {
-    if size < 2 * BYTES_PER_THREAD || threads() == 1 {
+/// Calls `work(offset, size)` for parts that cover `size` bytes, and have at least `part` each.
+pub fn in_parts(size: usize, part: usize, work: impl Fn(usize, usize) + Sync) {
+    let (parts, shares) = (size / part, size / part.max(BYTES_PER_THREAD));
+    if shares < 2 || threads() == 1 {
         return work(0, size);
     }
     let (next, done) = (AtomicUsize::new(0), AtomicUsize::new(0));
     let take_parts = || {
-        while let at = next.fetch_add(PAGE, Ordering::Relaxed)
-            && at < size
+        while let index = next.fetch_add(1, Ordering::Relaxed)
+            && index < parts
         {
-            work(at, PAGE.min(size - at));
+            work(index * part, if index + 1 == parts { size - index * part } else { part });
             done.fetch_add(1, Ordering::Relaxed);
         }
     };
@@ -47,7 +48,7 @@ pub fn in_parts(size: usize, work: impl Fn(usize, usize) + Sync) {
     // the write lock before anything that it borrows is gone.
     let task = unsafe { mem::transmute::<Task<'_>, Task<'static>>(&take_parts) };
     let loan = Loan(Arc::new(RwLock::new(Some(task))));
-    for _ in 1..threads().min(size / BYTES_PER_THREAD) {
+    for _ in 1..threads().min(shares) {
         let task = loan.0.clone();
         let help = move || {
             if let Ok(Some(task)) = task.read().as_deref() {
@@ -59,7 +60,7 @@ pub fn in_parts(size: usize, work: impl Fn(usize, usize) + Sync) {
     }
     take_parts();
     drop(loan);
-    assert_eq!(done.into_inner(), size.div_ceil(PAGE), "a helper has panicked");
+    assert_eq!(done.into_inner(), parts, "a helper has panicked");
 }
 
 #[cfg(test)]
@@ -71,8 +72,8 @@ mod tests {
     #[test]
     fn every_part_is_done_once_by_the_return_even_by_a_slow_helper() {
         let (caller, size) = (thread::current().id(), 9 * PAGE + 5);
-        let done: [AtomicUsize; 10] = Default::default();
-        in_parts(size, |at, size| {
+        let done: [AtomicUsize; 9] = Default::default();
+        in_parts(size, PAGE, |at, size| {
             let is_helper = thread::current().id() != caller;
             thread::sleep(Duration::from_millis(if is_helper { 100 } else { 2 }));
             done[at / PAGE].fetch_add(size, Ordering::Relaxed);
