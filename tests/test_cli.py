@@ -10,6 +10,8 @@ import zipfile
 import pytest
 
 DLPOOL_RUN = ["-m", "dlpool", "run"]
+# As the `dlpool` command starts: without the working directory on its own path.
+LAUNCH = "import sys; del sys.path[0]; import dlpool._cli; dlpool._cli.main()"
 
 
 @pytest.fixture
@@ -45,6 +47,22 @@ def test_the_program_sees_and_ends_as_it_would_under_python(python, target, endi
     plain = python(source, *args)
     assert plain[1].startswith("__main__")
     assert python(source, *DLPOOL_RUN, *args) == plain
+
+
+@pytest.mark.parametrize("target", [["app/main.py"], ["app"], ["link.py"], ["-m", "main"]])
+def test_the_programs_own_modules_hide_standard_ones_as_under_python(tmp_path, target):
+    app = tmp_path / "app"
+    for package in ["queue", "weakref"]:  # The second has no __init__.py, so it hides nothing.
+        (app / package).mkdir(parents=True)
+    source = "import numbers, queue, weakref; print(numbers.OWN, queue.OWN, weakref.ref)"
+    for name in ["numbers.py", "queue/__init__.py"]:
+        (app / name).write_text("OWN = True")
+    for name in ["main.py", "__main__.py"]:
+        (app / name).write_text(source)
+    (tmp_path / "link.py").symlink_to(app / "main.py")
+    command = [sys.executable, "-c", LAUNCH, "run", *target]
+    output = subprocess.check_output(command, cwd=app if "-m" in target else tmp_path, text=True)
+    assert output == "True True <class 'weakref.ReferenceType'>\n"
 
 
 def test_the_interpreters_flags_are_passed_on(python, monkeypatch):
@@ -196,4 +214,4 @@ def test_the_spec_of_a_framework_can_be_copied(python):
 def test_info_lists_the_host(python):
     status, output, _ = python("", "-m", "dlpool", "info")
     assert status == 0
-    assert re.search(r"^ *host +host ", output, re.MULTILINE)
+    assert re.search(r"^[ *]*host +host ", output, re.MULTILINE)

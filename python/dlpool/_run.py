@@ -6,6 +6,7 @@ import atexit
 import os
 import sys
 from functools import partial
+from importlib.machinery import PathFinder
 from types import ModuleType
 
 from dlpool import _core
@@ -29,6 +30,18 @@ def start(limit: int | None, stats: bool, trace: str | None) -> None:
         atexit.register(_print_summary, os.getpid())
     for name in FRAMEWORKS:
         after_import(name, partial(_serve, name, trace is not None))
+
+
+def make_way(imported: set[str]) -> None:
+    """Forgets those of the modules that dlpool has imported which would hide the program's own."""
+    script = sys.argv[0]  # Or "-m" or "-", which then stand in the working directory.
+    folders = [script]
+    if not (os.path.isdir(script) or sys.flags.safe_path):
+        folders.append(os.path.dirname(os.path.realpath(script)))
+    for name in imported:
+        package = name.partition(".")[0]
+        if package != "dlpool" and (own := PathFinder.find_spec(package, folders)) and own.origin:
+            del sys.modules[name]
 
 
 def _serve(name: str, recording: bool, _: ModuleType) -> None:

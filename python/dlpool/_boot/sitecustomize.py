@@ -1,6 +1,5 @@
 """Python imports this at start-up under `dlpool run`. It removes its own traces first."""
 
-import importlib
 import marshal
 import os
 import sys
@@ -12,9 +11,13 @@ if _path is not None:
 else:
     del os.environ["PYTHONPATH"]
 
-importlib.import_module("dlpool._run").start(*_settings)
+_before = set(sys.modules)
+from dlpool import _run  # noqa: E402
+
+_run.start(*_settings)
+_run.make_way(set(sys.modules) - _before)
 
 # The environment may have a module of this name, which this one has hidden. If it has none, Python
 # passes over the error.
 del sys.modules[__name__]
-importlib.import_module(__name__)
+__import__(__name__)
