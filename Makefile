@@ -43,10 +43,12 @@ format: $(VENV)/.has-lint ## Format all code
 bench: develop $(VENV)/.has-bench ## Time dlpool beside its peers, and write docs/performance.md (BENCH=--help)
 	PYTHONPATH=$(CURDIR)/python $(BENCH_PYTHON) benches/run.py --data=$(DATA) $(BENCH)
 
-# Zig links against an old glibc, as the manylinux tag requires.
+# Zig links against an old glibc, as the manylinux tag requires. It would also link in an unwinder of
+# its own, which crashes when the system's, as in pthread_exit, passes through one of our frames.
 wheel: $(VENV)/.has-wheel ## Build the manylinux abi3 wheel and the sdist in dist/
 	rm -rf dist
-	PATH=$(CURDIR)/$(BIN):$$PATH maturin build --locked --release --zig --compatibility manylinux_2_28 --out dist
+	PATH=$(CURDIR)/$(BIN):$$PATH RUSTFLAGS="-C link-arg=$$(cc -print-file-name=libgcc_s.so.1)" \
+		maturin build --locked --release --zig --compatibility manylinux_2_28 --out dist
 	$(BIN)/maturin sdist --out dist
 
 test-package: wheel ## Install the wheel, the sdist and a git URL in new environments, for each of PYTHONS

@@ -12,6 +12,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WITHOUT_EXTRAS = "import dlpool; assert dlpool.zeros(3, 'int8', device='host').numpy().sum() == 0"
+# Python unwinds this thread's stack at exit, which shows whether a build has the right unwinder.
+WITH_A_DAEMON = """
+import sys, threading, time, dlpool
+class Linger:
+    __del__ = lambda self, sleep=time.sleep: sleep(0.3)
+sys.linger = Linger()
+threading.Thread(target=exec, args=["while True: time.sleep(0.001)", globals()], daemon=True).start()
+"""
 
 
 def check(python: str, source: str) -> None:
@@ -25,6 +33,7 @@ def check(python: str, source: str) -> None:
         install = ["env/bin/pip", "install", "--quiet", "--disable-pip-version-check"]
         run(*install, source)
         run("env/bin/python", "-c", WITHOUT_EXTRAS)
+        run("env/bin/python", "-c", WITH_A_DAEMON)
         run("env/bin/dlpool", "info")
         run(*install, "jax")
         printed = run("env/bin/python", "-W", "error", "-c", example)
