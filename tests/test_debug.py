@@ -98,3 +98,10 @@ def test_valgrind_reports_an_overrun_by_one_byte_and_a_use_after_release():
     assert "0 bytes after a block of size 1,001 alloc'd" in report
     assert "7 bytes inside a block of size 1,001 free'd" in report
     assert "1,000 bytes inside" not in report
+
+
+@pytest.mark.skipif(not shutil.which("valgrind"), reason="needs valgrind")
+def test_pools_make_do_with_the_few_addresses_that_valgrind_gives():
+    script = "import dlpool; print(len([dlpool.Pool('host').alloc(1) for _ in range(40)]))"
+    command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", script]
+    assert subprocess.check_output(command, text=True) == "40\n"

@@ -103,7 +103,14 @@ pub(crate) fn map(size: usize, protection: c_int, flags: c_int) -> Result<usize,
     // SAFETY: a new anonymous mapping, at an address that the kernel chooses.
     let base = unsafe { libc::mmap(ptr::null_mut(), size + PAGE, protection, flags, -1, 0) };
     if base == libc::MAP_FAILED {
-        return Err(failure("mmap", io::Error::last_os_error()));
+        let error = io::Error::last_os_error();
+        // Valgrind gives a program few addresses, and says in this way that they have run out.
+        let is_too_large = error.raw_os_error() == Some(libc::EINVAL);
+        let failure = failure("mmap", error);
+        return Err(NativeError {
+            out_of_memory: failure.out_of_memory || is_too_large,
+            ..failure
+        });
     }
     let addr = (base as usize).next_multiple_of(PAGE);
     let lead = addr - base as usize;
