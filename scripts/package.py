@@ -18,7 +18,10 @@ import sys, threading, time, dlpool
 class Linger:
     __del__ = lambda self, sleep=time.sleep: sleep(0.3)
 sys.linger = Linger()
-threading.Thread(target=exec, args=["while True: time.sleep(0.001)", globals()], daemon=True).start()
+def doze(sleep=time.sleep):
+    while True:
+        sleep(0.001)
+threading.Thread(target=doze, daemon=True).start()
 """
 
 

@@ -35,7 +35,8 @@ BUGS = re.findall(r"```py\n(# (.*?)\n.*?)```.*?```console\n(.*?)```", GUIDE, re.
 @pytest.mark.parametrize(("source", "name", "session"), BUGS, ids=[bug[1] for bug in BUGS])
 def test_the_output_of_the_debugging_guide_shows_the_planted_bug(tmp_path, source, name, session):
     (tmp_path / name).write_text(source)
-    commands = re.findall(r"^\$ (.*)$", session, re.MULTILINE)
+    # An unpacked wheel has no `dlpool` command.
+    commands = ['dlpool() { python -m dlpool "$@"; }', *re.findall(r"^\$ (.*)$", session, re.M)]
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     output = subprocess.check_output(
         " && ".join(commands),
