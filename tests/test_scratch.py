@@ -46,6 +46,22 @@ def test_scipys_work_arrays_are_advised():
     assert is_advised("dlpool.install('numpy')", "import scipy.fft", work)
 
 
+def test_a_work_array_that_cannot_be_had_still_raises():
+    pytest.importorskip("scipy")
+    script = """
+        import resource, dlpool, numpy as np, scipy.fft
+        dlpool.install("numpy")
+        x = np.ones(1 << 23, complex)
+        size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + (32 << 20), resource.RLIM_INFINITY))
+        try:
+            scipy.fft.fft(x, overwrite_x=True)
+        except MemoryError as error:
+            print(error)
+    """
+    assert run(script) == "std::bad_alloc"
+
+
 def test_numpys_switch_turns_the_advice_off():
     lines = ["dlpool.install('numpy')", "np.linalg.det(np.eye(800))"]
     assert not is_advised(*lines, NUMPY_MADVISE_HUGEPAGE="0")

@@ -33,6 +33,13 @@ impl Import {
     }
 }
 
+/// The function that a library calls by this name, if the loader has looked it up yet.
+pub(crate) fn bound(file: &str, name: &str) -> Option<usize> {
+    let library = Tables::of(file).ok()?;
+    let slots = library.slots(name).ok()?.into_iter();
+    slots.map(|slot| slot.place.load(Ordering::Relaxed)).find(|&value| !library.contains(value))
+}
+
 /// Changes that have been checked, and not yet made.
 pub(crate) struct Redirection {
     /// Each place with its new value, in the order in which they must change.

@@ -37,7 +37,8 @@ fn plan() -> Result<Redirection, Refusal> {
 pub fn install(pool: Arc<Pool>) -> Result<(), Refusal> {
     let redirection = plan()?;
     POOL.get_or_init(|| pool);
-    redirection.apply().inspect(|()| scratch::advise(LIBRARY))
+    // Not `new`, which each JAX call uses many times over for small objects.
+    redirection.apply().inspect(|()| scratch::advise(LIBRARY, &[scratch::MALLOC]))
 }
 
 /// XLA aborts if it cannot make a `Literal`, so those may pass a limit. Only the names on the stack

@@ -47,7 +47,7 @@ pub fn xla_has_asked() -> (bool, bool) {
 /// Asks for huge pages for the work arrays of the extension module with this file name.
 #[pyfunction]
 pub fn advise_scratch(file: &str) {
-    scratch::advise(file);
+    scratch::advise(file, &scratch::ALL);
 }
 
 /// Checks NumPy's default memory handler and, given a pool, puts ours in its place.
