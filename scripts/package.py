@@ -1,4 +1,4 @@
-"""Installs dlpool from the wheel, the sdist and a git URL, and runs the README's first example.
+"""Installs dlpool from the wheel, the sdist and a git URL, and runs a few programs with it.
 
 Each goes into a new environment outside the checkout. The git URL gives what is committed.
 """
