@@ -1,5 +1,7 @@
 import gc
+import os
 import signal
+import sys
 from pathlib import Path
 
 import backends
@@ -67,3 +69,13 @@ def _leave_no_memory():
     gc.collect()
     for pool in _core.pools():
         pool.collect()
+
+
+@pytest.fixture
+def _systems_python(monkeypatch):
+    """Debian's and Ubuntu's are linked at a fixed address, which gives `free` two addresses."""
+    python = f"/usr/bin/python3.{sys.version_info.minor}"
+    if not os.path.exists(python):
+        pytest.skip(f"needs {python}")
+    monkeypatch.setattr(sys, "executable", python)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))

@@ -1,8 +1,6 @@
 """`install` on the CPU. It cannot be undone, so each test has a process of its own."""
 
 import ctypes.util
-import os
-import sys
 import textwrap
 
 import pytest
@@ -167,13 +165,8 @@ def test_jax_raises_however_few_addresses_are_left():
     run(JAX, script, RUST_BACKTRACE=None, MALLOC_ARENA_MAX="1")
 
 
-def test_jax_is_served_under_the_systems_python(monkeypatch):
-    """Debian's and Ubuntu's are linked at a fixed address, which gives `free` two addresses."""
-    python = f"/usr/bin/python3.{sys.version_info.minor}"
-    if not os.path.exists(python):
-        pytest.skip(f"needs {python}")
-    monkeypatch.setattr(sys, "executable", python)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+@pytest.mark.usefixtures("_systems_python")
+def test_jax_is_served_under_the_systems_python():
     script = """
         dlpool.install()
         array = jnp.ones(MIB)

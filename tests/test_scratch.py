@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 from helpers import run
 
@@ -68,11 +69,16 @@ def test_numpys_switch_turns_the_advice_off():
 
 
 @pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="its kernels take less scratch")
-def test_the_scratch_of_xlas_kernels_is_advised():
+@pytest.mark.parametrize("after_numpy_in_the_systems_python", [False, True])
+def test_the_scratch_of_xlas_kernels_is_advised(request, after_numpy_in_the_systems_python):
     lines = [
         "import jax; dlpool.install('jax')",
         "x = jax.numpy.ones((1024, 8, 32))",
         "loss = lambda x: jax.nn.dot_product_attention(x, x, x).sum()",
         "jax.jit(jax.grad(loss))(x).block_until_ready()",
     ]
+    if after_numpy_in_the_systems_python:
+        request.getfixturevalue("_systems_python")
+        name = Path(np.linalg._umath_linalg.__file__).name
+        lines.insert(0, f"dlpool._core.advise_scratch({name!r})")
     assert is_advised(*lines, NUMPY_MADVISE_HUGEPAGE="0")

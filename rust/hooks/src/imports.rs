@@ -23,13 +23,13 @@ impl Import {
         Self { name, original: original as usize, replacement: replacement as usize }
     }
 
-    /// Where a call of `original` ends. A program that is linked at a fixed address, as Debian's
+    /// Where a call of `function` ends. A program that is linked at a fixed address, as Debian's
     /// Python is, gives out a stub of its own as a function's address, while calls bypass the stub.
-    fn definition(&self) -> usize {
-        let program = Tables::of(PROGRAM).ok().filter(|program| program.contains(self.original));
+    fn definition(&self, function: usize) -> usize {
+        let program = Tables::of(PROGRAM).ok().filter(|program| program.contains(function));
         let slots = program.and_then(|program| program.slots(self.name).ok());
         let behind_stub = slots.into_iter().flatten().find(|slot| slot.lazy);
-        behind_stub.map_or(self.original, |slot| slot.place.load(Ordering::Relaxed))
+        behind_stub.map_or(function, |slot| slot.place.load(Ordering::Relaxed))
     }
 }
 
@@ -54,11 +54,11 @@ impl Redirection {
         let library = Tables::of(file).map_err(refuse)?;
         let mut changes = vec![];
         for import @ &Import { name, original, replacement } in imports {
-            let expected = [original, import.definition(), replacement];
+            let expected = [import.definition(original), replacement];
             for slot in library.slots(name).map_err(refuse)? {
                 let value = slot.place.load(Ordering::Relaxed);
                 let unbound = slot.lazy && library.contains(value);
-                if !unbound && !expected.contains(&value) {
+                if !unbound && !expected.contains(&import.definition(value)) {
                     return Err(refuse(format!("has had its {name} redirected by something else")));
                 }
                 changes.push((slot.place, replacement));
