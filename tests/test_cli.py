@@ -65,6 +65,13 @@ def test_the_programs_own_modules_hide_standard_ones_as_under_python(tmp_path, t
     assert output == "True True <class 'weakref.ReferenceType'>\n"
 
 
+def test_a_module_runs_in_a_working_directory_that_is_gone(tmp_path):
+    launch = f"import os; os.rmdir(os.getcwd()); {LAUNCH}"
+    command = [sys.executable, "-c", launch, "run", "-m", "platform"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stderr == ""
+
+
 def test_the_interpreters_flags_are_passed_on(python, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     source = "import sys; print(__debug__, sys.stdout.write_through)"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+from contextlib import suppress
 from functools import partial
 from importlib.machinery import PathFinder
 from types import ModuleType
@@ -36,8 +37,9 @@ def make_way(imported: set[str]) -> None:
     """Forgets those of the modules that dlpool has imported which would hide the program's own."""
     script = sys.argv[0]  # Or "-m" or "-", which then stand in the working directory.
     folders = [script]
-    if not (os.path.isdir(script) or sys.flags.safe_path):
-        folders.append(os.path.dirname(os.path.realpath(script)))
+    if not (PathFinder.find_spec("__main__", folders) or sys.flags.safe_path):
+        with suppress(FileNotFoundError):  # The working directory may be gone.
+            folders.append(os.path.dirname(os.path.realpath(script)))
     for name in imported:
         package = name.partition(".")[0]
         if package != "dlpool" and (own := PathFinder.find_spec(package, folders)) and own.origin:
